@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from policyfuzz.cli.command import Output
 from policyfuzz.cli.progress import progress_bar
@@ -11,8 +12,13 @@ from policyfuzz_services.domain.exit_status import NO_GATE, GateFlags
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.reporting import notice_text, summary_text
+from policyfuzz_services.reporting.endings import CrashWords, ending_verb, read_ending_counts
+from policyfuzz_services.reporting.motion.counts import read_motion_evidence
 from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.reporting.summary_text import search_gate_sentence
+
+if TYPE_CHECKING:
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
 
 @contextmanager
@@ -45,7 +51,8 @@ def output_for_directory(
     """Returns the output that summarises a campaign in a local folder."""
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
 
-    spec = CampaignDirectory(path).manifest.spec
+    directory = CampaignDirectory(path)
+    spec = directory.manifest.spec
     if summary.status in ("interrupted", "failed"):
         step = f"resume {shell_quote(path)}"
     elif summary.crashes:
@@ -56,9 +63,8 @@ def output_for_directory(
         step = f"export {shell_quote(path)} --out tests.csv"
     if not step.startswith("export") and spec.names_code:
         step += " --trust-code"
-    return _summary_output(
-        summary, gate, step, status, {"directory": str(path)}, f"saved in  {shell_quote(path)}"
-    )
+    place = f"saved in  {shell_quote(path)}"
+    return _summary_output(summary, gate, step, status, {"directory": str(path)}, place, directory)
 
 
 def output_for_server(
@@ -76,13 +82,21 @@ def next_server_command(summary: Summary | JobSummary, server: str) -> str:
 
 
 def _summary_output(
-    summary: Summary, gate: GateFlags, step: str, status: int, more: dict[str, str], place: str
+    summary: Summary,
+    gate: GateFlags,
+    step: str,
+    status: int,
+    more: dict[str, str],
+    place: str,
+    directory: "CampaignDirectory | None" = None,
 ) -> Output:
     """Returns a campaign's summary as text and as JSON.
 
     `place` is the line that says where it is, `more` are further JSON fields, and `step` is the
-    command to suggest.
+    command to suggest. A local `directory` also tells how and where a robot failed.
     """
+    words = CrashWords.of(directory.manifest) if directory else CrashWords(None)
+    ended = read_ending_counts(directory) if directory else {}
     summary = gate.apply_to(summary)
     reason = "" if summary.reason in ("", "budget", "failure") else f" ({summary.reason})"
     speed = f", {summary.tests / summary.seconds:,.0f} a second" if summary.seconds else ""
@@ -94,12 +108,14 @@ def _summary_output(
     }
     searched = {
         "new kind": (ago := summary_text.format_last_new_kind(summary)) and f"the last came {ago}",
-        "margins": (least := summary_text.format_least_margins(summary)) and f"down to: {least}",
+        "margins": (least := summary_text.format_least_margins(summary, words))
+        and f"down to: {least}",
     }
     lines = [
         f"{summary.strategy} on {summary.env}: {summary.status}{reason}",
         f"  tests     {summary.tests:,} in {summary.seconds:,.1f} s{speed}{_count_list(others)}",
         f"  crashes   {summary.crashes:,}{_count_list(verdicts)}",
+        *(f"  ended     {ending_verb(name)}: {count:,}" for name, count in ended.items()),
         *(f"  broken    {name}: {count:,}" for name, count in summary.broken.items()),
         f"  unique    {summary.unique_crashes:,} cases, "
         f"{summary.distinct_crashes:,} distinct trajectories",
@@ -107,6 +123,11 @@ def _summary_output(
         f"  digest    {summary.digest[:16] or '-'}",
         f"  {place}",
     ]
+    if directory:
+        # Late, since it imports what writes pages.
+        from policyfuzz_services.reporting.motion.report import motion_sentences
+
+        lines += motion_sentences(read_motion_evidence(directory))
     if summary.crashes and summary.strategy != "random":
         lines.append("The search seeks crashes out; for a failure rate, use policyfuzz estimate.")
     lines += notice_text.format_notices(summary.notices)

@@ -21,7 +21,12 @@ from policyfuzz_services.domain.summary import Query, QueryPage
 from policyfuzz_services.domain.text import NO_VALUE
 from policyfuzz_services.jobs.envelope.models import ENVELOPES
 from policyfuzz_services.jobs.envelope.report import envelope_section
-from policyfuzz_services.jobs.estimate.report import estimate_gate_sentence, estimate_section
+from policyfuzz_services.jobs.estimate.models import ESTIMATES
+from policyfuzz_services.jobs.estimate.report import (
+    estimate_gate_sentence,
+    estimate_motion,
+    estimate_section,
+)
 from policyfuzz_services.jobs.options import Parameter, list_parameters
 from policyfuzz_services.jobs.registry import JOBS, JobSpec
 from policyfuzz_services.jobs.report import findings
@@ -30,6 +35,7 @@ from policyfuzz_services.jobs.triage.models import TRIAGES
 from policyfuzz_services.jobs.triage.report import modes_section, with_replay_commands
 from policyfuzz_services.metrics.store.job_results import TRIAGE
 from policyfuzz_services.reporting import canvas, subject_text
+from policyfuzz_services.reporting.motion.report import motion_section
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import format_number
 
@@ -108,7 +114,13 @@ def rate_tab(name: str) -> str:
     estimate = campaign.evidence.estimates[-1]
     section = estimate_section(estimate)
     gate = estimate_gate_sentence(estimate) if estimate.gate else None
-    section = Section(section.title, [gate, *section.blocks, estimates_table(campaign.evidence)])
+    along_motion = _cached_section(
+        campaign.cache_key,
+        campaign.results_version(ESTIMATES),
+        lambda: motion_section(estimate_motion(estimate)),
+    )
+    blocks = [gate, *section.blocks, *along_motion.blocks, estimates_table(campaign.evidence)]
+    section = Section(section.title, blocks)
     return _render_result_tab(campaign, "estimate", section, estimate.notices)
 
 

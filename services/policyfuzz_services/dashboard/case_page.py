@@ -19,7 +19,7 @@ from policyfuzz_services.dashboard.site import CampaignView, Site, current_site,
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import ConflictError, NotFoundError
-from policyfuzz_services.domain.failures import BROKEN_AT, MET_CRASH_RULE, UNBOUNDED, margin_name
+from policyfuzz_services.domain.failures import BROKEN_AT, UNBOUNDED, margin_name
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.summary import ColumnRange, Manifest, Query
 from policyfuzz_services.domain.text import format_percent
@@ -27,7 +27,7 @@ from policyfuzz_services.jobs.registry import JobSpec
 from policyfuzz_services.jobs.replay.models import Replay, ReplaySpec
 from policyfuzz_services.jobs.replay.plots import TimeAxis
 from policyfuzz_services.jobs.replay.report import recording_notices
-from policyfuzz_services.metrics.analysis.falls import crash_is_fall
+from policyfuzz_services.reporting.endings import episode_failures, stored_extras
 from policyfuzz_services.reporting.phrases import format_number, join_words
 from policyfuzz_services.reporting.tables import Table
 
@@ -131,10 +131,7 @@ def is_from_another_site() -> bool:
 
 def list_failures(test: TestRow, manifest: Manifest) -> list[str]:
     """Returns a phrase for each way in which a test failed, such as "falls" or "breaks upright"."""
-    rule = "falls" if crash_is_fall(manifest.spec.env) else "crashes"
-    has_met_rule = test["outcome"] == "crash" and test.get(f"extra_{MET_CRASH_RULE}", 1) == 1
-    broken = [f"breaks {name}" for name in test.get("broken", ())]
-    return [rule, *broken] if has_met_rule else broken
+    return episode_failures(manifest, stored_extras(test)) if test["outcome"] == "crash" else []
 
 
 def describe_case_briefly(test: TestRow, info: EnvironmentInfo) -> str:

@@ -1,6 +1,7 @@
 """The services that the dashboard shows, and a campaign as the pages read it from them."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -13,13 +14,16 @@ from policyfuzz_services.domain.errors import NotFoundError, SetupError
 from policyfuzz_services.domain.notices.campaigns import DAMAGED_RESULT
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import Campaigns, Queries
-from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.domain.summary import ColumnRange, Query, Summary
+from policyfuzz_services.jobs.estimate.report import estimate_motion
 from policyfuzz_services.jobs.report import findings
 from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts, read_evidence_from
 from policyfuzz_services.jobs.service import Jobs
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
 from policyfuzz_services.metrics.store.job_results import ResultSeries
+from policyfuzz_services.reporting.endings import margin_of, robot_endings
+from policyfuzz_services.reporting.motion.report import motion_sentences
 from policyfuzz_services.runtime.files import damaged_file_error, parse_document
 
 T = TypeVar("T")
@@ -135,14 +139,15 @@ class CampaignView:
     @cached_property
     def verdicts(self) -> Verdicts:
         """The verdict on the crash rule and on each requirement."""
-        return Verdicts(self.overview, self.evidence)
+        return Verdicts(self.overview, self.evidence, self._count_endings())
 
     @cached_property
     def finding(self) -> list[str]:
         """The sentences at the top of the campaign's page, which say what it has found."""
         first_crash = (self.overview.first_crash or 0) + 1
-        sentences = findings.finding_sentences(self.overview, self.evidence.estimate, first_crash)
-        return [*self.verdicts.opening(), *sentences]
+        estimate, ended = self.evidence.estimate, self.verdicts.ended
+        sentences = findings.finding_sentences(self.overview, estimate, first_crash, ended)
+        return [*self.verdicts.opening(), *sentences, *motion_sentences(estimate_motion(estimate))]
 
     @property
     def notices(self) -> list[Notice]:
@@ -157,6 +162,16 @@ class CampaignView:
     def read_file(self, path: str) -> bytes:
         """Returns the content of one of the campaign's files."""
         return b"".join(current_site().queries.artifact(self.name, path))
+
+    def _count_endings(self) -> dict[str, int]:
+        """Returns how many of the campaign's tests met each of its robot's endings."""
+        counts = dict.fromkeys(robot_endings(self.info), self.overview.met_crash_rule)
+        if len(counts) > 1 and self.overview.met_crash_rule:
+            for ending in counts:
+                is_met = ColumnRange(column=f"extra_{margin_of(ending)}", high=-math.ulp(0))
+                query = Query(campaign=self.name, outcome="crash", ranges=[is_met], limit=1)
+                counts[ending] = current_site().queries.tests(query).total
+        return counts
 
 
 def _first_of_watch(summaries: Iterator[T]) -> T:

@@ -104,6 +104,8 @@ class StoredResult(WithNotices):
     """What the result was measured on; None if that was not recorded."""
     options: dict[str, JsonValue] = omitted_unless_set({})
     """The options that were stated for it, which the next result of its kind takes over."""
+    endings: list[str] | None = omitted_unless_set(None)
+    """The endings that make up the check "crash rule", such as `fall`, if they have names."""
 
 
 SpecT = TypeVar("SpecT", bound=JobParameters)

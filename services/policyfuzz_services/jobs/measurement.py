@@ -43,6 +43,8 @@ class FailingCase(Model):
     text: str
     broken: list[str]
     """The requirements that it breaks, and "crash rule" if it meets that."""
+    ended: list[str] = omitted_unless_set([])
+    """The endings of a robot that it meets."""
 
 
 class Share(Model):

@@ -5,14 +5,14 @@ A *check* is the crash rule or one requirement.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import TypeAlias
 
 import numpy as np
 from typing_extensions import Self
 
 from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence
-from policyfuzz_services.domain.batches import Array, Batch
+from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, failure_masks, named_margins
 from policyfuzz_services.domain.input_space import Coordinate
@@ -20,6 +20,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import hash_rows
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.jobs.measurement import FailingCase, Value
+from policyfuzz_services.reporting.endings import extras_in_row, met_endings, robot_endings
 from policyfuzz_services.rollout.evaluator import Evaluator
 
 
@@ -47,9 +48,11 @@ class Scores(Batch):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ScoredCases(Scores):
-    """Scores together with their cases."""
+    """Scores together with their cases, and with what tells how and when each episode ended."""
 
     cases: Cases
+    steps: Array | None = None
+    extras: Arrays = field(default_factory=dict)
 
     @classmethod
     def of(cls, cases: Cases, results: Results, requirements: Sequence[str]) -> Self:
@@ -60,6 +63,8 @@ class ScoredCases(Scores):
         figures = np.column_stack([results.returns, results.outcomes, *requirement_margins])
         return cls(
             cases=cases,
+            steps=results.steps,
+            extras=results.extras,
             complete=results.complete,
             returns=results.returns,
             margins=np.column_stack(list(margins.values())),
@@ -71,9 +76,7 @@ class ScoredCases(Scores):
     @property
     def scores(self) -> Scores:
         """The scores without the cases, whose inputs can take much memory."""
-        columns = self.columns()
-        del columns["cases"]
-        return Scores(**columns)
+        return Scores(**{column.name: getattr(self, column.name) for column in fields(Scores)})
 
     def failing_case(self, row: int, info: EnvironmentInfo) -> FailingCase:
         """Returns one row's case and its broken checks, as a result reports them."""
@@ -84,6 +87,7 @@ class ScoredCases(Scores):
             env_seed=self.cases.env_seeds[row],
             text=info.show_case(self.cases, row),
             broken=[name for name, is_broken in marks if is_broken],
+            ended=met_endings(robot_endings(info), extras_in_row(self.extras, row)),
         )
 
 

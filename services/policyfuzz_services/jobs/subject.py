@@ -28,6 +28,7 @@ from policyfuzz_services.metrics.store import job_results
 from policyfuzz_services.metrics.store.directory import IS_CRASH, IS_PASS, CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import ResultSeries
 from policyfuzz_services.metrics.store.segments import cases_from_table, codes_from_words
+from policyfuzz_services.reporting.endings import known_endings
 from policyfuzz_services.rollout.evaluator import Evaluator, recheck_count
 from policyfuzz_services.rollout.random_cases import held_out_spec, refuse_biased_sampling
 from policyfuzz_services.runtime import identity
@@ -50,7 +51,8 @@ class Subject:
 
     def stamp(self, result: Result, options: Model) -> Result:
         """Returns a result that records what it was measured on, and with which options."""
-        return result.replace(identity=self.manifest.identity, options=stated_options(options))
+        identity, endings = self.manifest.identity, known_endings(self.manifest)
+        return result.replace(identity=identity, endings=endings, options=stated_options(options))
 
     def store(self, series: ResultSeries[Result], result: Result) -> Result:
         """Adds a result to the subject's folder, if it has one, and returns it with that folder."""

@@ -10,6 +10,7 @@ from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Table
+from policyfuzz_services.robot.quadruped import robot_settings
 
 _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
@@ -25,10 +26,9 @@ _ON_ROBOTS = {
     "friction": ("friction",),
     "loads": ("mass",),
     "weak motors": ("motor_strength",),
-    "slopes": ("slope",),
-    "uneven ground": ("rough_ground", "steps"),
-    "changes of command": ("command",),
 }
+_ON_THE_GROUND = {"slopes": ("slope",), "uneven ground": ("rough_ground", "steps")}
+_WITH_COMMANDS = {"changes of command": ("command",)}
 _MOST_UNFOLDED = 16
 
 
@@ -72,7 +72,7 @@ def _untested_sentences(manifest: Manifest) -> Iterator[str]:
     """Yields a sentence for each thing that a campaign's set-up leaves untested."""
     env, info = manifest.spec.env, manifest.environment
     declared = {disturbance.kind for disturbance in env.disturbances.values()}
-    kinds = _ANYWHERE | (_ON_ROBOTS if env.is_robot else {})
+    kinds = _possible_disturbances(manifest)
     if missing := [name for name, members in kinds.items() if declared.isdisjoint(members)]:
         yield f"Disturbances that are not declared, such as {join_words(missing)}."
     if info.input_space.mutable.any():
@@ -81,9 +81,24 @@ def _untested_sentences(manifest: Manifest) -> Iterator[str]:
         yield "Starts other than those that the environment draws itself."
     seconds = f" ({format_number(info.horizon * info.step_seconds)} s)" if info.step_seconds else ""
     yield f"Episodes longer than {format_count(info.horizon, 'step')}{seconds}."
+    if info.robot and info.robot.motion_steps:
+        yield "The change from another controller into the motion, and back after its end."
     if not info.requirements:
         yield "Anything but the crash rule, since no requirement is declared."
     yield "The real system: every episode ran in simulation."
+
+
+def _possible_disturbances(manifest: Manifest) -> dict[str, tuple[str, ...]]:
+    """Returns the kinds of disturbance that suit an environment, under their names in words."""
+    kinds: dict[str, tuple[str, ...]] = dict(_ANYWHERE)
+    if robot := manifest.environment.robot:
+        kinds |= _ON_ROBOTS
+        # A base that is fixed stands on no ground, and has no height at which it has fallen.
+        if robot.fallen_height:
+            kinds |= _ON_THE_GROUND
+        if robot_settings(manifest.spec.env).command:
+            kinds |= _WITH_COMMANDS
+    return kinds
 
 
 def _describe_range(coordinate: Coordinate) -> str:

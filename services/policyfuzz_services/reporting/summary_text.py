@@ -3,17 +3,18 @@
 from policyfuzz_services.domain.failures import RETURN_MARGIN
 from policyfuzz_services.domain.gates import CrashGate
 from policyfuzz_services.domain.summary import Summary
+from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.notice_text import crash_gate_reason, gate_sentence
 from policyfuzz_services.reporting.phrases import format_count, format_number
 
 
-def format_least_margins(summary: Summary) -> str:
+def format_least_margins(summary: Summary, words: CrashWords) -> str:
     """Returns the least margins of the checks that no test broke, such as "slow 0.02, tilt 0.4".
 
     The least return is left out once a test has crashed, since it does not show what was broken.
     """
     return ", ".join(
-        f"{name} {format_number(least)}"
+        f"{words.margin_label(name)} {format_number(least)}"
         for name, least in summary.least_margins.items()
         if not summary.crashes or (name != RETURN_MARGIN and least > 0)
     )

@@ -32,6 +32,7 @@ from policyfuzz_services.jobs.estimate.models import FailureRate
 from policyfuzz_services.jobs.scores import Scorer, Scores, about_agent, check_names
 from policyfuzz_services.jobs.subject import check_results_folder, resolve_for_measuring
 from policyfuzz_services.metrics.store.job_results import default_report_path
+from policyfuzz_services.reporting.endings import known_endings
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
 from policyfuzz_services.rollout.random_cases import sample_notices
@@ -82,6 +83,7 @@ def compare(work: CompareSpec, context: JobContext) -> Ranking:
         best=leaders[0] if len(leaders) == 1 else None,
         leaders=leaders,
         identity=first.identity,
+        endings=known_endings(first),
         episodes=sum(scorer.evaluator.episodes for scorer in scorers.values()),
         notices=apply_waivers([*notices, *_setup_notices(scorers)], spec.accept),
     )

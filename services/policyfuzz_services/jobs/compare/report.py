@@ -6,6 +6,7 @@ from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.compare.models import Ranked, Ranking
 from policyfuzz_services.jobs.estimate.models import FailureRate
 from policyfuzz_services.reporting import notice_text, subject_text
+from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.page import Page, Plot, Section
 from policyfuzz_services.reporting.phrases import (
     format_count,
@@ -71,10 +72,13 @@ def _ranking_summary(result: Ranking) -> list[str]:
             sentences.append(f"Of the leaders, {first.agent} has the highest return.")
     if better := [row.agent for row in others if _return_sign(row) > 0]:
         sentences.append(f"The return is higher with {join_words(better[:_MAX_NAMED])}.")
-    for name in first.rates:
+    words = CrashWords(result.endings)
+    for name in words.existing(first.rates):
         safer = [r.agent for r in others if r.differences and r.differences.rates[name].high < 0]
         if safer and len(first.rates) > 1:
-            sentences.append(f"On {name} alone, {join_words(safer[:_MAX_NAMED])} did better.")
+            sentences.append(
+                f"On {words.subject(name)} alone, {join_words(safer[:_MAX_NAMED])} did better."
+            )
     if dropped := sum(row.dropped for row in others):
         sentences.append(
             f"Dropped early as clearly worse: {format_count(dropped, 'agent')}, so that "
@@ -111,8 +115,9 @@ def _check_tables(result: Ranking) -> list[Table]:
 
     A lone check without margins gets none, since it would repeat the ranking table.
     """
-    first = result.ranking[0]
-    names = [name for name in first.rates if len(first.rates) > 1 or name in first.mean_margins]
+    first, words = result.ranking[0], CrashWords(result.endings)
+    checks = words.existing(first.rates)
+    names = [name for name in checks if len(first.rates) > 1 or name in first.mean_margins]
     columns = [
         "Agent",
         "Broken in",
@@ -124,7 +129,7 @@ def _check_tables(result: Ranking) -> list[Table]:
     return [
         Table(
             f"requirement-{place}",
-            f"On {name}",
+            f"On {words.subject(name)}",
             columns,
             [_check_cells(row, name) for row in result.ranking],
         )

@@ -1,11 +1,11 @@
 """An envelope in words and tables: for the terminal, as a report's section, and as a report."""
 
-from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, Limits, PairMap, Side
 from policyfuzz_services.jobs.measurement import Value
 from policyfuzz_services.reporting import notice_text, subject_text
+from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.page import Block, Page, Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
 from policyfuzz_services.reporting.tables import Table
@@ -78,12 +78,15 @@ def envelope_summary(envelope: Envelope) -> list[str]:
 def limits_table(envelope: Envelope) -> Table:
     """Returns a table of each coordinate's tolerated values, and of what happens beyond them."""
     columns = ["Coordinate", "Nominal", "Tolerated", "Beyond that"]
+    words = CrashWords(envelope.endings)
     rows = [
         [
             name,
             format_value(limits.nominal, limits.unit),
             _format_tolerated(limits),
-            "; ".join(_format_beyond(s, limits.unit) for s in limits.sides if not s.beyond_range),
+            "; ".join(
+                _format_beyond(s, limits.unit, words) for s in limits.sides if not s.beyond_range
+            ),
         ]
         for name, limits in envelope.limits.items()
     ]
@@ -127,11 +130,11 @@ def mildest_sentences(envelope: Envelope) -> list[str]:
         f"{name} {format_value(mildest.input[name], envelope.limits[name].unit)}"
         for name in mildest.needs
     ]
-    broken = join_words(mildest.broken).replace("crash rule", "the crash rule")
+    failures = join_words(CrashWords(envelope.endings).failures(mildest.broken, mildest.ended))
     return [
         "The mildest failing combination that the envelope found has a severity of "
         f"{mildest.severity:.2g}: {join_words(values) or 'everything at nominal'}.",
-        f"It breaks {broken}, and fails in {mildest.recurs.count:,} of "
+        f"The agent {failures} there, and fails in {mildest.recurs.count:,} of "
         f"{format_count(mildest.recurs.of, 'fresh case')} like it.",
     ]
 
@@ -177,12 +180,9 @@ def _format_tolerated(limits: Limits) -> str:
     return "not shown"
 
 
-def _format_beyond(side: Side, unit: str) -> str:
+def _format_beyond(side: Side, unit: str, words: CrashWords) -> str:
     """Returns a phrase for what is known between a coordinate's limit and the end of its range."""
-    if side.breaks == CRASH_RULE_MARGIN:
-        verb = "crashes"
-    else:
-        verb = f"breaks {side.breaks}" if side.breaks else "fails"
+    verb = words.failures([side.breaks])[0] if side.breaks else "fails"
     if side.exceeded_by is not None:
         word = "with" if isinstance(side.exceeded_by, str) else "by"
         return f"{verb} too often {word} {format_value(side.exceeded_by, unit)}"

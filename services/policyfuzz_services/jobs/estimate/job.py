@@ -1,6 +1,7 @@
 """Estimates a failure rate, notes what limits it, decides its gate, and stores it."""
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, RES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate import models, sampling
 from policyfuzz_services.jobs.estimate import notices as kinds
@@ -30,7 +32,9 @@ from policyfuzz_services.jobs.subject import (
     with_stored_options,
 )
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.reporting.endings import CrashWords, count_endings, robot_endings
 from policyfuzz_services.reporting.junit import check_junit_path, to_junit
+from policyfuzz_services.reporting.motion.counts import MotionCounter
 from policyfuzz_services.rollout.evaluator import Evaluator, affordable_episodes
 from policyfuzz_services.rollout.random_cases import sample_notices
 from policyfuzz_services.runtime.files import write_atomically
@@ -128,7 +132,15 @@ def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCa
     if not spec.vary_env_seed and info.input_space.size < 100 * budget.subset:
         budget = Budget(plain=budget.plain, subset=0)
     random = evaluator.draw_distinct_cases(max(budget.plain, budget.subset), SampleBlock.ESTIMATE)
-    sampler = Sampler(random, scorer.score, check_names(info))
+    ended, motion = Counter[str](), MotionCounter.of(info)
+
+    def count_details(scored: ScoredCases) -> None:
+        """Counts the endings of random cases, and their way through any motion."""
+        ended.update(count_endings(robot_endings(info), scored.extras))
+        if motion and scored.steps is not None:
+            motion.add(scored.steps, scored.extras)
+
+    sampler = Sampler(random, scorer.score, check_names(info), count_details)
     for scored in pooled:
         sampler.add_pooled(scored)
     pooled_count = sampler.drawn
@@ -149,8 +161,10 @@ def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCa
             if sampler.failing and c.kind in ("real", "integer") and c.low != c.high
         },
         broken=dict(zip(info.requirements, sampler.broken[1:].tolist(), strict=True)),
+        ended=dict(ended),
+        motion=motion.counts() if motion else None,
         likeliest=_likeliest_failures(sampler.failing, space, info),
-        notices=[*notices, *_subset_notices(sampler, info), *scorer.setup_notices()],
+        notices=[*notices, *_subset_notices(sampler, evaluator.manifest), *scorer.setup_notices()],
     )
 
 
@@ -163,7 +177,7 @@ def _samples_as_declared(evaluator: Evaluator) -> bool:
     return np.allclose(inputs, space.sample(8, np.random.default_rng(0)))
 
 
-def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]:
+def _subset_notices(sampler: Sampler, manifest: Manifest) -> Iterator[Notice]:
     """Yields notices on whether subset simulation gave the rate, and on what it left out."""
     if not (subset := sampler.subset):
         return
@@ -173,10 +187,11 @@ def _subset_notices(sampler: Sampler, info: EnvironmentInfo) -> Iterator[Notice]
         yield kinds.SUBSET_NOT_NEEDED(reason=subset.reason)
     else:
         yield kinds.SUBSET_UNRELIABLE(reason=subset.reason)
-    if subset.leaves_out_crash_rule:
+    if subset.leaves_out_crash_rule and CrashWords.of(manifest).has_rule:
         yield kinds.CRASH_RULE_LEFT_OUT(bound=sampler.plain_bound(int(sampler.broken[0])))
     if subset.unreached:
-        yield kinds.CHECKS_TOO_RARE(checks=[check_names(info)[check] for check in subset.unreached])
+        names = check_names(manifest.environment)
+        yield kinds.CHECKS_TOO_RARE(checks=[names[check] for check in subset.unreached])
 
 
 def _likeliest_failures(

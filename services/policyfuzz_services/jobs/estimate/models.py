@@ -9,6 +9,7 @@ from policyfuzz_services.jobs.declaration import FileReference, StoredResult
 from policyfuzz_services.jobs.measurement import FailingCase, MeasurementSpec
 from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
+from policyfuzz_services.reporting.motion.counts import MotionCounts
 
 DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
 
@@ -86,6 +87,10 @@ class Estimate(StoredResult):
     """The range of each varying coordinate among the failures."""
     broken: dict[str, int] = omitted_unless_set({})
     """The number of `tests` that broke each requirement."""
+    ended: dict[str, int] = omitted_unless_set({})
+    """The number of `tests` that met each of a robot's endings."""
+    motion: MotionCounts | None = omitted_unless_set(None)
+    """Where `tests` passed through a robot's reference motion, and where they failed."""
     method: Literal["monte-carlo", "subset"] = "monte-carlo"
     reliable: bool = True
     """Whether `rate` means anything. If not, the interval is that of the random cases."""

@@ -8,8 +8,12 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.statistics import tests_needed_to_bound
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, FailureRate
+from policyfuzz_services.jobs.measurement import FailingCase
 from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.junit import JunitCase
+from policyfuzz_services.reporting.motion.counts import MotionEvidence
+from policyfuzz_services.reporting.motion.report import motion_sentences
 from policyfuzz_services.reporting.notice_text import gate_sentence
 from policyfuzz_services.reporting.page import Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
@@ -21,17 +25,20 @@ _MAX_SPANS = 12
 def format_estimate(estimate: Estimate) -> list[str]:
     """Returns the lines that the terminal shows of an estimate."""
     lines, rates = estimate_summary(estimate), estimate.rates
-    if estimate.broken and CRASH_RULE_MARGIN in rates:
-        rate = rate_text(rates[CRASH_RULE_MARGIN])
-        lines.append(f"The rate of the crash rule alone, such as of falls, is {rate}.")
+    words = CrashWords(estimate.endings)
+    if (estimate.broken or words.endings) and CRASH_RULE_MARGIN in words.existing(rates):
+        subject = f"at which it {words.verb}" if words.endings else "of the crash rule alone"
+        lines.append(f"The rate {subject} is {rate_text(rates[CRASH_RULE_MARGIN])}.")
+    lines += _ending_sentences(estimate)
     for name, count in estimate.broken.items():
         rate = f"; its rate is {rate_text(rates[name])}" if name in rates else ""
         lines.append(f"The requirement {name} is broken in {count:,}{rate}.")
+    lines += motion_sentences(estimate_motion(estimate))
     for name, span in list(estimate.failing_inputs.items())[:_MAX_SPANS]:
         lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
     if estimate.likeliest:
         lines.append("The likeliest failing cases:")
-        lines += [f"  {join_words(case.broken)}: {case.text}" for case in estimate.likeliest]
+        lines += [f"  {_case_failures(case, words)}: {case.text}" for case in estimate.likeliest]
     lines += notice_text.format_notices(estimate.notices)
     if estimate.folder:
         lines.append(f"Saved in {shell_quote(estimate.folder)}.")
@@ -48,7 +55,9 @@ def section(source: SectionSource) -> Section | None:
 
 def estimate_section(estimate: Estimate) -> Section:
     """Returns one estimate as a section of a report or of the dashboard."""
-    by_check: dict[str, Estimate | FailureRate] = {"anything": estimate, **estimate.rates}
+    words = CrashWords(estimate.endings)
+    by_check: dict[str, Estimate | FailureRate] = {"anything": estimate}
+    by_check |= words.labelled(estimate.rates)
     rates = Table(
         "rates",
         "Rates under the declared distributions",
@@ -62,18 +71,23 @@ def estimate_section(estimate: Estimate) -> Section:
     likeliest = Table(
         "likeliest",
         "The likeliest failing cases",
-        ["Breaks", "Case"],
-        [[join_words(case.broken), case.text] for case in estimate.likeliest],
+        ["The agent", "Case"],
+        [[_case_failures(case, words), case.text] for case in estimate.likeliest],
         "Of the failures seen, those nearest to the middle of the distributions.",
     )
     return Section(
         "Failure rate",
         [
-            " ".join(estimate_summary(estimate)),
+            " ".join([*estimate_summary(estimate), *_ending_sentences(estimate)]),
             rates if len(estimate.rates) > 1 else None,
             likeliest if estimate.likeliest else None,
         ],
     )
+
+
+def estimate_motion(estimate: Estimate | None) -> MotionEvidence | None:
+    """Returns what an estimate alone shows of a robot's motion; None if there is no motion."""
+    return MotionEvidence(estimate.motion) if estimate and estimate.motion else None
 
 
 def estimate_summary(estimate: Estimate) -> list[str]:
@@ -152,20 +166,35 @@ def rate_gate_suites(
     name = "failure rate" if estimate.at_most else "no failure"
     suites = {"gate": [JunitCase(name, "passed" if gate == "pass" else "failure", sentence)]}
     if limit := estimate.at_most:
-        suites["gate"] += [
-            _rate_case(check, rate, limit, gate) for check, rate in estimate.rates.items()
-        ]
+        checks = CrashWords(estimate.endings).existing(estimate.rates)
+        suites["gate"] += [_rate_case(check, estimate, limit, gate) for check in checks]
     if notices:
         suites["notices"] = notice_text.junit_cases(notices, blocking_notices(evidence, notices))
     return suites
 
 
-def _rate_case(check: str, rate: FailureRate, limit: float, gate: Gate) -> JunitCase:
+def _ending_sentences(estimate: Estimate) -> list[str]:
+    """Returns a sentence that tells a robot's endings apart, if it has several and met any."""
+    counts = format_ending_counts(estimate.ended, "random case")
+    return [f"The agent {counts}."] if counts and len(estimate.ended) > 1 else []
+
+
+def _case_failures(case: FailingCase, words: CrashWords) -> str:
+    """Returns how a case fails, such as "falls and breaks upright"."""
+    return join_words(words.failures(case.broken, case.ended))
+
+
+def _rate_case(check: str, estimate: Estimate, limit: float, gate: Gate) -> JunitCase:
     """Returns the JUnit case of the crash rule's or a requirement's rate.
 
     The case is skipped if it would contradict the gate.
     """
-    message = f"Its rate is {rate_text(rate)}, and the limit {format_percent(limit)}."
+    rate, subject, details = estimate.rates[check], "Its rate", []
+    if check == CRASH_RULE_MARGIN and estimate.endings:
+        subject = f"The rate at which the agent {CrashWords(estimate.endings).verb}"
+        details = _ending_sentences(estimate)
+    comparison = f"{subject} is {rate_text(rate)}, and the limit {format_percent(limit)}."
+    message = " ".join([comparison, *details])
     if rate.high >= limit:
         return JunitCase(check, "skipped" if gate == "pass" else "failure", message)
     return JunitCase(check, "skipped" if gate == "inconclusive" else "passed", message)

@@ -1,6 +1,6 @@
 """Chooses between plain Monte Carlo and subset simulation, and spends a budget on them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,8 +65,13 @@ class Sampler:
     """Measures one failure rate. `random` yields different random cases, in batches."""
 
     def __init__(
-        self, random: Iterator[Cases], score: ScoreFunction, check_names: list[str]
+        self,
+        random: Iterator[Cases],
+        score: ScoreFunction,
+        check_names: list[str],
+        on_random: Callable[[ScoredCases], None] = lambda scored: None,
     ) -> None:
+        """Makes a sampler that calls `on_random` with the random cases that ran to their end."""
         self.drawn = 0
         """The random cases, with those that the environment refused."""
         self.tests = 0
@@ -80,6 +85,7 @@ class Sampler:
         self.lowest_failing, self.highest_failing = np.array(np.inf), np.array(-np.inf)
         self.subset: SubsetResult | None = None
         self._random, self._score, self._check_names = random, score, check_names
+        self._on_random = on_random
         self._waiting: Cases | None = None
         self._episode_hashes = HashSet()
 
@@ -193,6 +199,7 @@ class Sampler:
         self.failures += int(scored.failed.sum())
         self.broken += scored.broken.sum(axis=0)
         self._episode_hashes.add(scored.episode_hashes[scored.complete])
+        self._on_random(scored[scored.complete])
 
     def _run(self, cases: Cases) -> ScoredCases:
         """Scores cases of either method, counts their episodes, and keeps their failures."""

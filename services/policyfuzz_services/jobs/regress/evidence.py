@@ -22,6 +22,7 @@ from policyfuzz_services.jobs.regress.models import RateChange, RegressOptions, 
 from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
 from policyfuzz_services.jobs.regress.report import describe_checks
 from policyfuzz_services.jobs.scores import Scores
+from policyfuzz_services.reporting.endings import CrashWords
 
 _MAX_DOUBLINGS = 6
 
@@ -45,10 +46,17 @@ class Evidence:
 
 
 def weigh_evidence(
-    before: Scores, after: Scores, names: Sequence[str], options: RegressOptions
+    before: Scores,
+    after: Scores,
+    names: Sequence[str],
+    options: RegressOptions,
+    endings: list[str] | None = None,
 ) -> Evidence:
-    """Returns what two agents' complete episodes show on the checks that `names` lists."""
-    paired = paired_checks(before, after, names)
+    """Returns what two agents' complete episodes show on the checks that `names` lists.
+
+    `endings` are those of the crash rule, if they have names.
+    """
+    paired = CrashWords(endings).existing(paired_checks(before, after, names))
     episodes = int(mark_distinct_pairs(before, after).sum())
     worse = worse_checks(paired, options.alpha)
     alpha, margin = _interval_alpha(options.alpha), options.margin or models.DEFAULT_MARGIN
@@ -70,7 +78,7 @@ def weigh_evidence(
         if undecided:
             needed = max(_cases_to_decide(paired[name], options) for name in undecided)
             facts = {"cases": len(before), "points": 100 * margin, "needed": needed}
-            notices.append(TOO_FEW_CASES(checks=describe_checks(undecided), **facts))
+            notices.append(TOO_FEW_CASES(checks=describe_checks(undecided, endings), **facts))
         elif any(
             _rate_change(counts, episodes, alpha).high >= margin for counts in paired.values()
         ):

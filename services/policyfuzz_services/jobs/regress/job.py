@@ -41,6 +41,7 @@ from policyfuzz_services.metrics.store.directory import (
     sample_cases,
     sample_rows,
 )
+from policyfuzz_services.reporting.endings import known_endings
 from policyfuzz_services.reporting.junit import check_junit_path, to_junit
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout import random_cases
@@ -78,7 +79,8 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     fresh_errors = list(agents.errors)
     crashes, passes = _rerun_stored_tests(directory, agents, options, context)
 
-    evidence = weigh_evidence(before, after, check_names(info), options)
+    endings = known_endings(manifest)
+    evidence = weigh_evidence(before, after, check_names(info), options, endings)
     notices += [*agents.setup_notices(), *fresh_notices, *evidence.notices]
     if agents.errors:
         notices.append(TEST_ERROR(error=agents.errors[0]))
@@ -87,6 +89,7 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
             kinds.UNCONFIRMED_LEFT_OUT(crashes=format_count(unconfirmed, "stored crash"))
         )
     result = _decide(evidence, [*crashes, *passes], len(agents.errors), notices, triage, options)
+    result = result.replace(endings=endings)
     if junit:
         suites = regression_suites(result, fresh_errors, crashes, passes)
         write_atomically(junit, to_junit(suites, "regress"))

@@ -149,3 +149,5 @@ class Regression(WithNotices):
     requirements: dict[str, RateChange] = Field(default_factory=dict)
     """The change on each requirement, and on "crash rule" too if there is any requirement."""
     margin: float | None = None
+    endings: list[str] | None = omitted_unless_set(None)
+    """The endings that make up the check "crash rule", such as `fall`, if they have names."""

@@ -11,6 +11,7 @@ from policyfuzz_services.jobs.regress import models
 from policyfuzz_services.jobs.regress.models import RateChange, Regression
 from policyfuzz_services.jobs.regress.notices import TOO_FEW_CASES
 from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.phrases import (
     format_count,
@@ -64,14 +65,16 @@ def regression_suites(
     suites = {"gate": [JunitCase("not worse", "passed" if result.passed else "failure", message)]}
     for number, error in enumerate(fresh_errors, 1):
         suites["gate"].append(JunitCase(f"error {number}", "error", error))
+    words = CrashWords(result.endings)
     if result.requirements:
         suites["requirements"] = [
             JunitCase(
                 name,
                 "passed" if result.checks[name] == "pass" else "failure",
-                f"Of {format_count(change.paired.cases, 'case')}, {_format_change(change)}.",
+                f"Of {format_count(change.paired.cases, 'case')}, "
+                f"{_format_change(name, change, words)}.",
             )
-            for name, change in result.requirements.items()
+            for name, change in words.existing(result.requirements).items()
         ]
     if result.notices:
         blocking = blocking_notices(result.evidence, result.notices)
@@ -81,9 +84,10 @@ def regression_suites(
     return suites
 
 
-def describe_checks(names: list[str]) -> str:
+def describe_checks(names: list[str], endings: list[str] | None = None) -> str:
     """Returns the names as they read after "worse on", such as "the requirement upright"."""
-    words = {models.ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: "the crash rule"}
+    rule = CrashWords(endings).subject(CRASH_RULE_MARGIN) if endings else "the crash rule"
+    words = {models.ANY_FAILURE: "failures as a whole", CRASH_RULE_MARGIN: rule}
     return join_words([words.get(name, f"the requirement {name}") for name in names])
 
 
@@ -97,7 +101,9 @@ def _fresh_case_lines(result: Regression) -> list[str]:
     if result.difference:
         difference = format_difference(result.difference, 100, "points", level)
         lines.append(f"The failure rate changes by {difference}.")
-    lines += [f"  {name}: {_format_change(change)}" for name, change in result.requirements.items()]
+    words = CrashWords(result.endings)
+    for name, change in words.existing(result.requirements).items():
+        lines.append(f"  {name}: {_format_change(name, change, words)}")
     if returns := result.returns:
         before, after = format_number(returns.before), format_number(returns.after)
         difference = format_difference(returns.difference, level=level)
@@ -105,9 +111,10 @@ def _fresh_case_lines(result: Regression) -> list[str]:
     return lines
 
 
-def _format_change(change: RateChange) -> str:
+def _format_change(check: str, change: RateChange, words: CrashWords) -> str:
     """Returns a phrase with both agents' failures of one kind, and their difference."""
-    counts = f"broken in {change.paired.before:,} before and in {change.paired.after:,} now"
+    verb = f"it {words.verb}" if check == CRASH_RULE_MARGIN and words.endings else "broken"
+    counts = f"{verb} in {change.paired.before:,} before and in {change.paired.after:,} now"
     return f"{counts}, {format_difference(change.difference, 100, 'points')}"
 
 
@@ -131,8 +138,8 @@ def _verdict_sentence(result: Regression) -> str:
         paired[models.ANY_FAILURE] = result.paired
         p_value = min(paired[name].p_worse for name in failing)
         return (
-            f"Failed: the new agent is worse on {describe_checks(failing)} (p = {p_value:.2g}, and "
-            f"the limit is {result.alpha / len(result.checks):.2g})."
+            f"Failed: the new agent is worse on {describe_checks(failing, result.endings)} "
+            f"(p = {p_value:.2g}, and the limit is {result.alpha / len(result.checks):.2g})."
         )
     return "Failed: with --strict, no stored case may crash."
 

@@ -29,6 +29,7 @@ from policyfuzz_services.jobs.repair.training import refuse_unsuited_method, tra
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import content_digest
 from policyfuzz_services.metrics.store.studies import StudyDirectory, find_campaigns
+from policyfuzz_services.reporting.endings import known_endings
 from policyfuzz_services.rollout import random_cases
 from policyfuzz_services.runtime.files import refuse_unwritable, write_atomically
 from policyfuzz_services.runtime.identity import with_current_versions
@@ -74,6 +75,7 @@ def repair(work: RepairSpec, context: JobContext) -> Repair:
         discrete_actions=info.spaces.action.kind != "box",
         validator_shift=assessor.action_shift(spec.validator) if spec.validator else None,
         agents=[],
+        endings=known_endings(first.manifest),
         notices=[
             *random_cases.held_out_notices(splits.spec, info.input_space),
             *(NOTHING_TO_LEARN(strategy=name) for name in sources if name not in datasets),

@@ -125,6 +125,8 @@ class Repair(WithNotices):
     """The validator's `action_shift`, for scale."""
     agents: list[RepairedAgent]
     finding: list[str] = Field(default_factory=list)
+    endings: list[str] | None = omitted_unless_set(None)
+    """The endings that make up the check "crash rule", such as `fall`, if they have names."""
 
 
 REPAIR_RECORDS = Records(REPAIRS, Repair, "remove it")

@@ -43,7 +43,10 @@ def finding_sentences(repair: Repair) -> list[str]:
     """Returns what a repair showed: whether the agent got better, the figures, and the notices."""
     repaired = [agent for agent in repair.agents if agent.source != models.CONTROL]
     if len(repaired) == 1:
-        sentences = [_verdict_sentence(repaired[0]), *_detail_sentences(repaired[0], repair)]
+        sentences = [
+            _verdict_sentence(repaired[0], repair),
+            *_detail_sentences(repaired[0], repair),
+        ]
     else:
         best = min(repaired, key=lambda agent: (not agent.better, agent.failures.after))
         better = sum(agent.better for agent in repaired)
@@ -56,7 +59,7 @@ def finding_sentences(repair: Repair) -> list[str]:
     return [*sentences, *notice_text.format_notices(repair.notices)]
 
 
-def _verdict_sentence(agent: RepairedAgent) -> str:
+def _verdict_sentence(agent: RepairedAgent, repair: Repair) -> str:
     """Returns whether the agent got better, worse or neither, with its failure rates."""
     failures, returns = agent.failures, agent.mean_return
     if agent.better:
@@ -64,7 +67,7 @@ def _verdict_sentence(agent: RepairedAgent) -> str:
     elif failures.p_worse < models.SIGNIFICANCE:
         opening = "The agent got worse"
     elif agent.worse_on:
-        opening = f"The agent got worse on {describe_checks(agent.worse_on)}"
+        opening = f"The agent got worse on {describe_checks(agent.worse_on, repair.endings)}"
     elif not models.keeps_return(returns.before, returns.after):
         lost = format_percent(models.RETURN_TOLERANCE)
         opening = f"The agent did not get better, and lost over {lost} of its return"

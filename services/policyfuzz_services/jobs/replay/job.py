@@ -25,6 +25,7 @@ from policyfuzz_services.metrics.store.segments import (
     cases_from_table,
     codes_from_words,
 )
+from policyfuzz_services.reporting.endings import extras_in_row, met_endings, robot_endings
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.runtime.files import write_atomically
 
@@ -128,6 +129,11 @@ def _replay_table(
         )
         if names and lists_broken
     }
+    ended = {
+        int(cases.ids[row]): met
+        for row in range(len(results) if lists_broken else 0)
+        if (met := met_endings(robot_endings(info), extras_in_row(results.extras, row)))
+    }
     return total.replace(
         replayed=total.replayed + len(table),
         identical=total.identical + int(identical.sum()),
@@ -136,6 +142,7 @@ def _replay_table(
         recurred=total.recurred + int(results.crashed[outcomes == Outcome.CRASH].sum()),
         differing=total.differing + cases.ids[~identical].tolist(),
         crashed_with_recorded_actions=total.crashed_with_recorded_actions + by_actions,
+        ended=ended,
         broken=broken,
         crashes_in_reruns=total.crashes_in_reruns | dict(counts),
     )

@@ -52,5 +52,7 @@ class Replay(WithNotices):
     """Whether the environment promises identical episodes at all."""
     video: FileReference | None = None
     plot: FileReference | None = omitted_unless_set(None)
+    ended: dict[int, list[str]] = omitted_unless_set({})
+    """The endings of a robot that were met, for each test that was named."""
     broken: dict[int, dict[str, float]] = omitted_unless_set({})
     """The margins of the broken requirements, for each test that was named."""

@@ -23,6 +23,7 @@ from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.reporting import canvas
+from policyfuzz_services.reporting.endings import ending_verb, extras_in_row, margin_of, met_endings
 from policyfuzz_services.robot.terms.endings import FALLEN_TILT
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
@@ -57,6 +58,8 @@ class _Panel:
     title: str
     lines: dict[str, Array] = field(default_factory=dict)
     bounds: list[float] = field(default_factory=list)
+    holds: bool = True
+    """Whether the comparison that it shows is true throughout."""
 
 
 def plot_case(evaluator: Evaluator, case: Cases) -> bytes:
@@ -89,16 +92,16 @@ def _plot_episode(
 ) -> bytes:
     """Returns a PNG of the one episode in `results`, which has its trajectory and signals.
 
-    It shows the broken requirements, or all of them for a pass. For a crash with none broken it
-    shows the state values that end farthest from where they mostly are.
+    It shows the broken requirements and a robot's endings that were met, or all of both for a pass.
+    For a crash with neither it shows the state values that end farthest from where they mostly are.
     """
     trajectory = results.trajectories
     assert trajectory is not None and trajectory.signals is not None
     signals = dict(zip(info.recorded_signals, trajectory.signals[1:].T, strict=True))
-    panels = list(itertools.islice(_requirement_panels(info, results, signals), _MOST_PANELS))
-    if info.robot and results.extras["fell"][0]:
-        bounds = {"tilt": FALLEN_TILT, "height": info.robot.fallen_height}
-        panels += [_Panel(f"A fall: {n}", {n: signals[n]}, [bound]) for n, bound in bounds.items()]
+    panels = list(_requirement_panels(info, results, signals))
+    # Where there are too many, the comparisons that do not hold must stay.
+    kept = sorted(range(len(panels)), key=lambda place: panels[place].holds)[:_MOST_PANELS]
+    panels = [*(panels[place] for place in sorted(kept)), *_ending_panels(info, results, signals)]
     if not panels:
         states = np.nan_to_num(trajectory.states, posinf=0, neginf=0)
         indices = _most_unusual_values(states[-1], states)
@@ -143,15 +146,30 @@ def _requirement_panels(
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
         comparisons = [node for node in nodes if node.operator in syntax.COMPARISONS]
-        if len(comparisons) > _MOST_PANELS:
-            # Otherwise the one that is broken might get no panel.
-            comparisons.sort(key=lambda node: formulas.margin(node).min())
-        compared = [node.arguments for node in comparisons]
-        for sides in compared or [tuple(node for node in nodes if node.path)[: len(_LINE_COLOURS)]]:
-            panel = _Panel(title)
+        compared = [(node.arguments, (formulas.margin(node) >= 0).all()) for node in comparisons]
+        read = tuple(node for node in nodes if node.path)[: len(_LINE_COLOURS)]
+        for sides, holds in compared or [(read, margin >= 0)]:
+            panel = _Panel(title, holds=bool(holds))
             for side in sides:
                 _add_operand(panel, side, requirements, formulas)
             yield panel
+
+
+def _ending_panels(
+    info: EnvironmentInfo, results: Results, signals: dict[str, Array]
+) -> Iterator[_Panel]:
+    """Yields the panels of the endings that a robot met, or of all of them for a pass."""
+    if not info.robot:
+        return
+    met = met_endings(info.robot.endings, extras_in_row(results.extras))
+    for ending in met if results.crashed[0] else info.robot.endings:
+        title = f"It {ending_verb(ending)}" if met else f"The ending {ending} (not met)"
+        # The usual fall is recorded as the two signals behind it, which say more than its margin.
+        bounds = {"tilt": FALLEN_TILT, "height": info.robot.fallen_height}
+        if margin_of(ending) in signals:
+            bounds = {margin_of(ending): 0}
+        for name, bound in bounds.items():
+            yield _Panel(f"{title}: {name}", {name: signals[name]}, [bound])
 
 
 def _add_operand(

@@ -4,7 +4,8 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.jobs.replay.models import Replay
 from policyfuzz_services.jobs.replay.notices import REPLAY_DIFFERS
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.phrases import written_file_lines
+from policyfuzz_services.reporting.endings import ending_verb
+from policyfuzz_services.reporting.phrases import join_words, written_file_lines
 
 _MOST_LISTED = 10
 
@@ -12,6 +13,8 @@ _MOST_LISTED = 10
 def replay_lines(replay: Replay) -> list[str]:
     """Returns a replay as lines for a terminal: what repeated, what broke, and the files."""
     lines = _repetition_lines(replay)
+    for test, endings in replay.ended.items():
+        lines.append(f"Test {test} {join_words(list(map(ending_verb, endings)))}.")
     for test, margins in replay.broken.items():
         broken = ", ".join(f"{name} (margin {margin:.3g})" for name, margin in margins.items())
         lines.append(f"Test {test} breaks {broken}.")

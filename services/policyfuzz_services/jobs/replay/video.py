@@ -21,8 +21,10 @@ from policyfuzz_services.domain.errors import EpisodeError, SetupError, missing_
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.spec import PolicySpec
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.replay.notices import NO_PICTURES
 from policyfuzz_services.metrics.store import segments
+from policyfuzz_services.reporting.endings import episode_failures, extras_in_row, stored_extras
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
 from policyfuzz_services.runtime.files import atomic_path
@@ -42,13 +44,22 @@ class Pane:
     policy: PolicySpec
     trajectory: Trajectories
     outcome: str
+    failures: Sequence[str] = ()
+    """How a crash failed, such as "falls"."""
 
     @classmethod
-    def from_results(cls, role: str, policy: PolicySpec, results: Results) -> "Pane":
+    def from_results(cls, role: str, manifest: Manifest, results: Results) -> "Pane":
         """Returns the pane of an episode that has just run with its trajectory kept."""
         if results.errors[0] or results.trajectories is None:
             raise EpisodeError(f"The {role} cannot be filmed. {results.errors[0]}")
-        return cls(role, policy, results.trajectories, Outcome(results.outcomes[0]).name.lower())
+        outcome = Outcome(results.outcomes[0]).name.lower()
+        failures = episode_failures(manifest, extras_in_row(results.extras))
+        return cls(role, getattr(manifest.spec, role), results.trajectories, outcome, failures)
+
+    @property
+    def ending(self) -> str:
+        """The words on the last frame: a crash's first failure, or else the outcome."""
+        return self.failures[0] if self.outcome == "crash" and self.failures else self.outcome
 
     @property
     def steps(self) -> int:
@@ -73,15 +84,17 @@ def refuse_unknown_formats(video: str | None, plot: str | None) -> None:
 def stored_test_pane(evaluator: Evaluator, test: pa.Table) -> Pane:
     """Returns the agent's episode to film for a stored test: its recording, or else a new run."""
     info, agent = evaluator.info, evaluator.manifest.spec.agent
+    row = test.drop_columns(list(segments.TRAJECTORY_COLUMNS)).to_pylist()[0]
+    failures = episode_failures(evaluator.manifest, stored_extras(row))
     if (recorded := segments.trajectories_from_table(test, info)).lengths[0]:
-        return Pane("agent", agent, recorded, test["outcome"][0].as_py())
+        return Pane("agent", agent, recorded, row["outcome"], failures)
     results = evaluator.run(segments.cases_from_table(test, info), needs=Needs(trajectories="all"))
     (actions,) = segments.actions_from_table(test, info)
     repeats = results.trajectory_hashes[0] == test["trajectory_hash"].to_numpy()[0]
     if actions is not None and not repeats:
         trajectory = records.trajectory_from_actions(actions, info.state_size)
-        return Pane("agent", agent, trajectory, "crash")
-    return Pane.from_results("agent", agent, results)
+        return Pane("agent", agent, trajectory, "crash", failures)
+    return Pane.from_results("agent", evaluator.manifest, results)
 
 
 def write_video(evaluator: Evaluator, case: Cases, agent: Pane, file: Path) -> list[Notice]:
@@ -92,7 +105,7 @@ def write_video(evaluator: Evaluator, case: Cases, agent: Pane, file: Path) -> l
     spec, panes = evaluator.manifest.spec, [agent]
     if spec.validator:
         results = evaluator.run(case, policy=spec.validator, needs=Needs(trajectories="all"))
-        panes.append(Pane.from_results("validator", spec.validator, results))
+        panes.append(Pane.from_results("validator", evaluator.manifest, results))
     least_gap = max(1, math.ceil(max(pane.steps for pane in panes) / _MOST_FRAMES))
     selection = FrameSelection(most_per_second=_MOST_FPS, least_gap=least_gap)
     try:
@@ -141,8 +154,8 @@ def _captioned_frames(pane: Pane, footage: Footage, selection: FrameSelection) -
         # Video codecs want both sides to be multiples of 16.
         size = (16 * max(1, round(width * _HEIGHT / height / 16)), _HEIGHT)
         image = Image.fromarray(picture).resize(size)
-        caption = f"{pane.role}, step {step}" + (f": {pane.outcome}" if step == pane.steps else "")
-        colour = "darkred" if caption.endswith("crash") else "black"
+        caption = f"{pane.role}, step {step}" + (f": {pane.ending}" if step == pane.steps else "")
+        colour = "darkred" if step == pane.steps and pane.outcome == "crash" else "black"
         draw = ImageDraw.Draw(image)
         draw.text((10, 8), caption, colour, font, stroke_width=2, stroke_fill="white")
         draw.line([(0, 0), (0, _HEIGHT)], "gray")

@@ -1,7 +1,7 @@
 """Chooses the stored results that a campaign's verdict rests on, and states that verdict."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate
 from policyfuzz_services.jobs.estimate.report import brief_rate_text, estimate_gate_sentence
 from policyfuzz_services.jobs.signoff.models import VERDICTS, SignoffPlan, Verdict
 from policyfuzz_services.jobs.signoff.report import signoff_gate_sentence
-from policyfuzz_services.metrics.analysis.falls import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.metrics.store.job_results import (
     PLAN_FILE,
@@ -25,6 +24,7 @@ from policyfuzz_services.metrics.store.job_results import (
     ResultSeries,
     content_digest,
 )
+from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.page import Block, Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Cell, Table
@@ -147,6 +147,8 @@ class Verdicts:
 
     profile: Profile | Overview
     evidence: Evidence
+    ended: Mapping[str, int]
+    """The number of the search's tests that met each of a robot's endings."""
 
     @property
     def gate(self) -> Gate | None:
@@ -181,13 +183,14 @@ class Verdicts:
     def _formulas(self) -> dict[str, str]:
         """The condition of the crash rule and then of each requirement, by name."""
         manifest = self.profile.manifest
-        env, asks = manifest.spec.env, "no crash, as the environment defines one"
-        if crash_is_fall(env):
-            asks = "no fall"
-        elif env.crash:
+        env, words = manifest.spec.env, CrashWords.of(manifest)
+        asks, declared = words.demand, env.robot.endings if env.robot else {}
+        if conditions := [f"{name} is {text}" for name, text in declared.items() if text]:
+            asks += f", where {join_words(conditions)}"
+        elif env.crash and not words.endings:
             parts = env.crash.model_dump(exclude_defaults=True).items()
             asks = "never " + " or ".join(k if v is True else f"{k} {v}" for k, v in parts)
-        return {CRASH_RULE_MARGIN: asks} | manifest.environment.requirements
+        return words.existing({CRASH_RULE_MARGIN: asks} | manifest.environment.requirements)
 
     def _failures_in_search(self, name: str) -> int:
         """Returns how many tests of the search broke the named check."""
@@ -228,6 +231,8 @@ class Verdicts:
 
     def _search_cell(self, name: str) -> str:
         """Returns in how many tests the search broke a check, or by what margin it held."""
+        if name == CRASH_RULE_MARGIN and any(self.ended.values()):
+            return format_ending_counts(self.ended, "test")
         if count := self._failures_in_search(name):
             return f"broken in {format_count(count, 'test')}"
         least = self.profile.summary.least_margins.get(name, UNBOUNDED)

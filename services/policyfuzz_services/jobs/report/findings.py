@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -24,8 +24,8 @@ from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.estimate.report import brief_rate_text, rate_text
 from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.metrics.analysis.clustering import measure_diversity
-from policyfuzz_services.metrics.analysis.falls import crash_is_fall
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.phrases import format_count, format_number
 from policyfuzz_services.reporting.summary_text import format_last_new_kind, format_least_margins
 from policyfuzz_services.reporting.tables import Table
@@ -115,12 +115,16 @@ def missing_measurements(
 
 
 def finding_sentences(
-    profile: Profile | Overview, estimate: Estimate | None, first_crash: float, place: str = ""
+    profile: Profile | Overview,
+    estimate: Estimate | None,
+    first_crash: float,
+    ended: Mapping[str, int],
+    place: str = "",
 ) -> list[str]:
     """Returns the sentences that say what a search has found, the main one first.
 
-    `first_crash` is the number of tests up to the first crash, and `place` a sentence on where the
-    crashes lie.
+    `first_crash` is the number of tests up to the first crash, `ended` the number that met each of
+    a robot's endings, and `place` a sentence on where the crashes lie.
     """
     summary = profile.summary
     effort = f"{format_count(summary.tests, 'test')} ({format_number(summary.seconds)} s)"
@@ -144,6 +148,8 @@ def finding_sentences(
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
         if len(estimate.rates) > 1 and estimate.failures:
             sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
+    if endings := format_ending_counts(ended, "test"):
+        sentences.append(f"In the search the agent {endings}.")
     if broken := [
         f"{name} in {format_count(n, 'test')}" for name, n in summary.broken.items() if n
     ]:
@@ -158,7 +164,7 @@ def finding_sentences(
         sentences[-1] += f" The {summary.unconfirmed:,} on which it fails too are not counted."
     if ago := format_last_new_kind(summary):
         sentences.append(f"The last failure of a new kind came {ago}.")
-    if least := format_least_margins(summary):
+    if least := format_least_margins(summary, CrashWords.of(profile.manifest)):
         sentences.append(f"The least margins reached without a failure: {least}.")
     return sentences
 
@@ -216,8 +222,10 @@ def _compact_json(values: object) -> str:
 
 def _separate_rates_sentence(profile: Profile | Overview, estimate: Estimate) -> str:
     """Returns a sentence with the failure rates of the crash rule and each broken requirement."""
-    rule = "Falls" if crash_is_fall(profile.manifest.spec.env) else "The crash rule"
-    parts = [f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}"]
+    words, parts = CrashWords.of(profile.manifest), []
+    if words.has_rule:
+        rule = words.verb[0].upper() + words.verb[1:] if words.endings else "The crash rule"
+        parts.append(f"{rule}: {brief_rate_text(estimate.rates[CRASH_RULE_MARGIN])}")
     for name, rate in estimate.rates.items():
         if name != CRASH_RULE_MARGIN and rate.rate:
             parts.append(f"{name}: {brief_rate_text(rate)}")

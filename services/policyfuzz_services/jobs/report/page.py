@@ -6,7 +6,15 @@ from policyfuzz_services.jobs.report import findings, plots
 from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts, history_section
 from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile
+from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.reporting import canvas, subject_text
+from policyfuzz_services.reporting.endings import read_ending_counts
+from policyfuzz_services.reporting.motion.counts import read_motion_evidence
+from policyfuzz_services.reporting.motion.report import (
+    motion_section,
+    motion_sentences,
+    untested_motion_sentences,
+)
 from policyfuzz_services.reporting.page import Page, Section
 from policyfuzz_services.reporting.tables import Cell, Table
 
@@ -14,28 +22,32 @@ _CENTRAL = [0.05, 0.95]
 
 
 @canvas.plot_style()
-def campaign_page(profile: Profile, evidence: Evidence, job_sections: list[Section]) -> Page:
+def campaign_page(
+    directory: CampaignDirectory, profile: Profile, evidence: Evidence, job_sections: list[Section]
+) -> Page:
     """Returns a campaign's report: the verdict, then `job_sections`, then the search itself."""
-    summary, verdicts = profile.summary, Verdicts(profile, evidence)
-    envelope, estimate = evidence.envelope, evidence.estimate
+    summary, envelope, estimate = profile.summary, evidence.envelope, evidence.estimate
+    verdicts = Verdicts(profile, evidence, read_ending_counts(directory))
+    motion = read_motion_evidence(directory, estimate.motion if estimate else None)
+    untested = untested_motion_sentences(motion)
+    untested += findings.missing_measurements(profile, envelope, estimate)
     by_strategy = {summary.strategy: [profile]}
     crash_plots = [*plots.plot_crash_inputs(by_strategy), plots.plot_walker_falls(profile)]
     search_plots = [plots.plot_discovery_curves(by_strategy), plots.plot_generations(by_strategy)]
     first_crash = profile.metrics["tests_to_first_crash"]
     place = _crash_location_sentence(profile)
-    finding = findings.finding_sentences(profile, estimate, first_crash, place)
+    finding = findings.finding_sentences(profile, estimate, first_crash, verdicts.ended, place)
     return Page(
         title=subject_text.title(profile.manifest),
-        finding=[*verdicts.opening(), *finding],
+        finding=[*verdicts.opening(), *finding, *motion_sentences(motion)],
         verdicts=verdicts.table(),
         gate=verdicts.gate,
         notices=findings.campaign_notices(profile, evidence),
         sections=[
+            motion_section(motion),
             *job_sections,
             history_section(evidence),
-            subject_text.untested_section(
-                profile.manifest, findings.missing_measurements(profile, envelope, estimate)
-            ),
+            subject_text.untested_section(profile.manifest, untested),
             Section("The crashes", [*crash_plots, _first_crashes_table(profile)]),
             Section(
                 "The search",

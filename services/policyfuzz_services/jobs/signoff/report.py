@@ -8,6 +8,7 @@ from policyfuzz_services.jobs.estimate.report import rate_gate_reason, rate_gate
 from policyfuzz_services.jobs.signoff.models import Decision, Signoff
 from policyfuzz_services.jobs.triage.report import mode_heading
 from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.notice_text import crash_gate_reason, gate_sentence
 from policyfuzz_services.reporting.phrases import format_count, shell_quote
@@ -16,7 +17,7 @@ from policyfuzz_services.reporting.phrases import format_count, shell_quote
 def format_signoff(signoff: Signoff) -> list[str]:
     """Returns the lines that the terminal shows of a sign-off, which its report opens with too."""
     lines = [*signoff.report.finding, ""]
-    if len(rates := signoff.estimate.rates) > 1:
+    if len(rates := CrashWords(signoff.estimate.endings).labelled(signoff.estimate.rates)) > 1:
         lines += [*(f"  {name}: {rate_text(rate)}" for name, rate in rates.items()), ""]
     if envelope := signoff.envelope:
         table = envelope_report.limits_table(envelope)

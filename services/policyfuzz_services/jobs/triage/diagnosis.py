@@ -32,13 +32,13 @@ from policyfuzz_services.jobs.triage.plots import ModePictures
 from policyfuzz_services.jobs.triage.report import mode_sentence
 from policyfuzz_services.jobs.triage.sampling import FreshCases, Variation
 from policyfuzz_services.jobs.triage.shrinking import nominal_input, parse_nominal_option
-from policyfuzz_services.metrics.analysis.falls import crash_is_fall
 from policyfuzz_services.metrics.store.directory import (
     IS_PASS,
     CampaignDirectory,
     sample_cases,
     sample_rows,
 )
+from policyfuzz_services.reporting.endings import FALL
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
 from policyfuzz_services.rollout.observation_names import observation_names
@@ -189,11 +189,12 @@ class Diagnosis:
             if trigger := group.trigger:
                 covered = trigger.rule.holds(members.cases.inputs, self._space).sum()
                 trigger = trigger.replace(covers=Share(count=covered, of=len(members)))
-            requirement = group.failure.requirement(info)
+            ending = group.failure.ending(self._evaluator.manifest)
             mode = Mode(
                 number=0,
-                requirement=requirement,
-                falls=not requirement and crash_is_fall(spec.env),
+                requirement=group.failure.requirement(info),
+                ending=ending,
+                falls=ending == FALL,
                 shared=group.failure.shared,
                 unique_crashes=unique,
                 distinct_crashes=distinct,

@@ -1,7 +1,7 @@
 """The episodes that a triage examines, stored or newly run, and what failed in each.
 
-A "check" is the crash rule or one requirement. A search asks for new episodes by yielding cases, so
-that many searches can share one batch.
+A "check" is the crash rule, or one of its endings if it has several, or one requirement. A search
+asks for new episodes by yielding cases, so that many searches can share one batch.
 """
 
 from collections.abc import Callable, Generator, Iterable
@@ -18,6 +18,7 @@ from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.failures import MET_CRASH_RULE, failure_steps, margin_name
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases, Needs, Results, Verdict
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.metrics.analysis.clustering import ENDING_STEPS, last_states
 from policyfuzz_services.metrics.analysis.crashes import read_states
@@ -28,6 +29,7 @@ from policyfuzz_services.metrics.store.segments import (
     failure_columns,
     failure_steps_from_table,
 )
+from policyfuzz_services.reporting.endings import known_endings, margin_of, robot_endings
 from policyfuzz_services.rollout.evaluator import Evaluator, split_for_memory
 
 T = TypeVar("T")
@@ -44,11 +46,17 @@ class Failure:
     shared: bool
     """Whether the validator does not succeed either."""
     check: int
-    """0 for the crash rule; then the requirements, as declared."""
+    """The index among the crash rule or its endings, and then the requirements, as declared."""
 
     def requirement(self, info: EnvironmentInfo) -> str:
         """Returns the name of the broken requirement; empty for the crash rule."""
-        return ["", *info.requirements][self.check]
+        index = self.check - max(1, len(_separate_endings(info)))
+        return list(info.requirements)[index] if index >= 0 else ""
+
+    def ending(self, manifest: Manifest) -> str:
+        """Returns the name of the ending that is met; empty if it has none, or is a requirement."""
+        endings = known_endings(manifest) or []
+        return endings[self.check] if self.check < len(endings) else ""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -258,15 +266,22 @@ def _crashes_from_table(table: pa.Table, info: EnvironmentInfo) -> StoredCrashes
     )
 
 
+def _separate_endings(info: EnvironmentInfo) -> list[str]:
+    """Returns the endings that are checks of their own, in place of the crash rule."""
+    return endings if len(endings := robot_endings(info)) > 1 else []
+
+
 def _check_extras(info: EnvironmentInfo) -> list[str]:
     """Returns the names of the extra columns that tell which checks an episode broke."""
-    return [MET_CRASH_RULE, *map(margin_name, info.requirements)] if info.requirements else []
+    names = [MET_CRASH_RULE, *map(margin_name, info.requirements)] if info.requirements else []
+    return [*names, *map(margin_of, _separate_endings(info))]
 
 
 def _broken_checks(crashed: Array, extras: Arrays, info: EnvironmentInfo) -> Array:
     """Returns a mask of the broken checks, with a row for each episode and a column for each."""
-    if not info.requirements:
-        return crashed[:, None]
-    broken = np.column_stack([extras[margin_name(name)] < 0 for name in info.requirements])
-    by_rule = (extras[MET_CRASH_RULE] == 1) | ~broken.any(axis=1)
-    return np.asarray(np.column_stack([by_rule, broken]) & crashed[:, None])
+    broken = [extras[margin_name(name)] < 0 for name in info.requirements]
+    if endings := _separate_endings(info):
+        by_rule = [extras[margin_of(ending)] < 0 for ending in endings]
+    else:
+        by_rule = [(extras[MET_CRASH_RULE] == 1) | ~np.any(broken, axis=0) if broken else crashed]
+    return np.asarray(np.column_stack([*by_rule, *broken]) & crashed[:, None])

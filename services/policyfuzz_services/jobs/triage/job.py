@@ -15,6 +15,7 @@ from policyfuzz_services.jobs.triage.diagnosis import Diagnosis
 from policyfuzz_services.jobs.triage.report import with_replay_commands
 from policyfuzz_services.jobs.triage.shrinking import parse_nominal_option
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
+from policyfuzz_services.reporting.endings import episode_failures, extras_in_row
 from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.runtime.identity import with_current_versions
 
@@ -67,7 +68,7 @@ def replay_mode(work: models.ExampleSpec, context: JobContext) -> models.Example
     evaluator = context.campaign_evaluator(directory, cached=False)
     results = evaluator.run(example.cases, needs=Needs(trajectories="all"), validate=True)
     if work.video:
-        pane = Pane.from_results("agent", evaluator.manifest.spec.agent, results)
+        pane = Pane.from_results("agent", evaluator.manifest, results)
         notices = write_video(evaluator, example.cases, pane, Path(work.video))
     if work.plot:
         write_plot(evaluator, example.cases, Path(work.plot))
@@ -76,6 +77,9 @@ def replay_mode(work: models.ExampleSpec, context: JobContext) -> models.Example
         mode=number,
         case=example.text,
         outcome=Outcome(results.outcomes[0]).name.lower(),
+        failures=episode_failures(directory.manifest, extras_in_row(results.extras))
+        if crashed
+        else [],
         verdict=Verdict(results.verdicts[0]).name.lower() if crashed else None,
         steps=results.steps[0],
         identical=crashed and f"{results.trajectory_hashes[0]:016x}" == example.trajectory_hash,

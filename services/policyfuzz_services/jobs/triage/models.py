@@ -152,6 +152,8 @@ class Mode(Model):
     sentence: str = omitted_unless_set("")
     requirement: str = omitted_unless_set("")
     """The requirement that its crashes break; empty if they meet the crash rule."""
+    ending: str = omitted_unless_set("")
+    """The ending that its crashes meet, such as `fall` or `drop`, if that has a name."""
     falls: bool = omitted_unless_set(False)
     """Whether its crashes are known to be falls."""
     shared: bool = False
@@ -226,6 +228,8 @@ class ExampleReplay(WithNotices):
     mode: int
     case: str
     outcome: str
+    failures: list[str] = omitted_unless_set([])
+    """How the agent failed, such as "falls" or "breaks upright"."""
     verdict: str | None
     steps: int
     identical: bool

@@ -12,6 +12,7 @@ from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage import models
 from policyfuzz_services.jobs.triage.models import Example, ExampleReplay, Mode, Triage
 from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.endings import FALL, ending_verb
 from policyfuzz_services.reporting.page import Block, Plot, Section, SectionSource
 from policyfuzz_services.reporting.phrases import (
     format_count,
@@ -54,6 +55,7 @@ def example_replay_lines(replay: ExampleReplay) -> list[str]:
     return [
         f"Mode {replay.mode}: {replay.case}",
         f"{outcome} at step {replay.steps:,}, {likeness} the triage's.",
+        *([f"The agent {join_words(replay.failures)}."] if replay.failures else []),
         *written_file_lines(replay.video, replay.plot),
         *notice_text.format_notices(replay.notices),
     ]
@@ -225,10 +227,11 @@ def _shrinking_text(example: Example) -> str:
 
 
 def _failure_verb(mode: Mode) -> str:
-    """Returns what the agent does in a mode: "falls", "crashes", or "breaks" and a requirement."""
+    """Returns what the agent does in a mode, such as "falls", "crashes" or "breaks upright"."""
     if mode.requirement:
         return f"breaks {mode.requirement}"
-    return "falls" if mode.falls else "crashes"
+    ending = FALL if mode.falls else mode.ending
+    return ending_verb(ending) if ending else "crashes"
 
 
 def _format_share(share: Share) -> str:

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.spatial.distance import pdist, squareform
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.spec import EnvironmentSpec
 
 WALKER = "bipedal-walker"
 CONCEPTS = (
@@ -82,12 +81,3 @@ def _pick_examples(rows: Array, profile: Array) -> Array:
     near = others[: max(1, int(np.ceil(_NEAREST_SHARE * len(rows))) - 1)]
     unlike = np.argsort(-np.linalg.norm(rows[near] - rows[order[0]], axis=1), kind="stable")
     return np.concatenate([order[:1], near[unlike[:1]]])
-
-
-def crash_is_fall(env: EnvironmentSpec) -> bool:
-    """Returns whether the environment's crash rule is known to mean that the body has fallen."""
-    if env.is_robot or env.name == WALKER:
-        return True
-    is_termination = not env.crash or env.crash.is_termination_alone
-    is_usual = is_termination and not (env.arguments or env.wrappers)
-    return is_usual and env.name.rpartition("-v")[0] in ("Hopper", "Walker2d", "Humanoid")

@@ -1,0 +1,1 @@
+"""Where in a reference motion a policy fails: the counts, their sentences and their plot."""
