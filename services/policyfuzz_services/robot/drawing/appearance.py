@@ -17,7 +17,7 @@ _LEAST_AMBIENT, _LEAST_DIFFUSE = 0.25, 0.55
 
 
 def make_readable(model: Any, robot_root: int) -> None:
-    """Lights a model, and shows the collision geoms of the bodies that have nothing else to show."""
+    """Lights a model, and shows the collision geoms of the bodies that have no others."""
     model.vis.global_.fovy = FIELD_OF_VIEW
     headlight = model.vis.headlight
     headlight.ambient = np.maximum(headlight.ambient, _LEAST_AMBIENT)
