@@ -58,8 +58,8 @@ class Pane:
 
     @property
     def ending(self) -> str:
-        """The words on the last frame: a crash's first failure, or else the outcome."""
-        return self.failures[0] if self.outcome == "crash" and self.failures else self.outcome
+        """The words on the last frame: a line for each of a crash's failures, or else the outcome."""
+        return ",\n".join(self.failures if self.outcome == "crash" else ()) or self.outcome
 
     @property
     def steps(self) -> int:

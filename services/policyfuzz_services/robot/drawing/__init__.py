@@ -26,7 +26,7 @@ _RED = np.array([0.9, 0.1, 0.1, 1], np.float32)
 _TILES_SHOWN = 18
 _BOX, _ARROW = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_ARROW
 _UNTURNED = np.eye(3).ravel()
-_GRID_COLOUR = np.array([0.25, 0.27, 0.3, 1], np.float32)
+_GRID_COLOUR = np.array([0.4, 0.4, 0.4, 1], np.float32)
 _GRID_LINES = 8
 
 

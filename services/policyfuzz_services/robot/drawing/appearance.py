@@ -11,7 +11,7 @@ from policyfuzz_services.robot.scene.ground import TILE_PREFIX
 FIELD_OF_VIEW = 45.0
 _SHOWN_GROUPS = 3
 _SKY = (0.74, 0.81, 0.89, 1.0)
-_ROBOT, _OBJECT, _SURROUNDINGS = (0.8, 0.8, 0.84, 1), (0.95, 0.6, 0.15, 1), (0.42, 0.45, 0.48, 1)
+_ROBOT, _OBJECT, _SURROUNDINGS = (0.2, 0.3, 0.48, 1), (0.7, 0.38, 0.1, 1), (0.58, 0.58, 0.56, 1)
 _MUJOCO_GREY = (0.5, 0.5, 0.5, 1)
 _LEAST_AMBIENT, _LEAST_DIFFUSE = 0.25, 0.55
 

@@ -8,7 +8,7 @@ import numpy as np
 from policyfuzz_services.robot.batch import RobotBatch
 from policyfuzz_services.robot.tasks.tracking.task import Tracking
 
-_COLOUR = (0.1, 0.75, 0.95, 0.4)
+_COLOUR = (0.1, 0.9, 0.35, 0.35)
 # In standing heights.
 _FARTHEST = 1.0
 
@@ -35,7 +35,9 @@ class Ghost:
         """Puts the ghost into the reference's pose, and adds its geoms to a drawn scene."""
         self._take_pose()
         first, moving = scene.ngeom, mujoco.mjtCatBit.mjCAT_DYNAMIC.value
-        mujoco.mjv_addGeoms(self._model, self.data, self._options, None, moving, scene)
+        mujoco.mjv_addGeoms(
+            self._model, self.data, self._options, mujoco.MjvPerturb(), moving, scene
+        )
         for geom in scene.geoms[first : scene.ngeom]:
             is_shown = geom.objtype == mujoco.mjtObj.mjOBJ_GEOM and self._is_robot[geom.objid]
             geom.rgba = _COLOUR if is_shown else (0, 0, 0, 0)
