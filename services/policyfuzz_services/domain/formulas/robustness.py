@@ -135,13 +135,18 @@ class FormulaEvaluator:
             return np.full(self._shape[0], count)
         first, last = self._requirements.window(node)
         steps, earliest = np.arange(count), np.full(self._shape[0], count, np.int64)
-        body = self._requirements.resolve(node.arguments[0])
         # A part that looks far ahead must not delay the news that another part is broken.
-        for part in body.arguments if body.operator == "and" else [body]:
+        for part in self._parts_of_and(node.arguments[0]):
             broken = (self.margin(part) < 0) & (steps >= first) & (steps <= last)
             known = broken.argmax(axis=1) + 1 + min(self._requirements.lookahead(part), count)
             earliest = np.minimum(earliest, np.where(broken.any(axis=1), known, count))
         return earliest
+
+    def _parts_of_and(self, node: Node) -> list[Node]:
+        """Returns the operands of a chain of `and`, or else the node itself."""
+        if (node := self._requirements.resolve(node)).operator != "and":
+            return [node]
+        return [part for operand in node.arguments for part in self._parts_of_and(operand)]
 
     def _compute_value(self, node: Node) -> Array:
         """Computes a node's value at each step, without the cache."""
