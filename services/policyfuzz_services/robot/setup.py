@@ -9,7 +9,7 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction
-from policyfuzz_services.robot.physics.kinds import TERRAIN_KINDS
+from policyfuzz_services.robot.physics.kinds import needs_terrain
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.contacts import ContactCounters
 from policyfuzz_services.robot.scene.model import RobotModel
@@ -47,7 +47,7 @@ class RobotSetup:
         self.signal_names = SIGNALS.names()
         self.command_names = command_names(spec)
         kinds = {disturbance.kind for disturbance in env.disturbances.values()}
-        has_terrain, has_slope = not kinds.isdisjoint(TERRAIN_KINDS), "slope" in kinds
+        has_terrain, has_slope = needs_terrain(kinds, spec), "slope" in kinds
         texts = _expression_texts(env, spec)
         reads_slip = any("foot_slip" in text for text in texts)
 

@@ -66,7 +66,7 @@ class QuadrupedTask(VecEnv):
     def step_wait(self) -> Any:
         """Kicks some robots and steps them all, and starts them all anew at the time limit."""
         robots, rows, rng = self._robots, self._rows, self._rng
-        for row in np.flatnonzero(rng.random(len(rows)) < _KICK_PROBABILITY):
+        for row in np.flatnonzero(rng.random(len(rows)) < _KICK_PROBABILITY).tolist():
             forward, sideways = rng.uniform(-_MAX_KICK_SPEED, _MAX_KICK_SPEED, 2).tolist()
             self._physics.select(row).kick((forward, sideways, 0.0), False)
         robots.note_actions(rows, self._actions)

@@ -7,7 +7,7 @@ import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Physics
-from policyfuzz_services.robot.spec import SPEED_COMMANDS
+from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.rollout.disturbances.base import Parameter
 from policyfuzz_services.rollout.disturbances.physical import (
     Parameters,
@@ -18,8 +18,6 @@ from policyfuzz_services.rollout.disturbances.physical import (
 # Another environment may name these kinds by mistake where MuJoCo is not installed.
 if TYPE_CHECKING:
     from policyfuzz_services.robot.physics.disturbances import RobotPhysics
-
-TERRAIN_KINDS = ("rough_ground", "steps")
 
 
 class Command(PhysicalDisturbance):
@@ -71,6 +69,22 @@ class Steps(PhysicalDisturbance):
         _as_robot(physics, "steps").add_steps(
             values["height"], round(values["count"]), values["distance"], values["depth"]
         )
+
+
+def needs_terrain(kinds: Collection[str], spec: RobotSpec) -> bool:
+    """Whether one of the kinds shapes the ground. One that the task cannot take is refused."""
+    shaping = [kind for kind in ("rough_ground", "steps") if kind in kinds]
+    if shaping and spec.task_name == "manipulation":
+        raise SetupError(
+            f"The task manipulation takes no disturbance of the kind {shaping[0]!r}, whose ground "
+            "exists only around a robot's feet; to tilt a hand or an arm, use `slope`."
+        )
+    if "steps" in shaping and spec.motion and not spec.motion.duration:
+        raise SetupError(
+            "The task tracking takes no disturbance of the kind 'steps', since the robot's heights "
+            "are compared with those of the motion; use `rough_ground`."
+        )
+    return bool(shaping)
 
 
 def _as_robot(physics: Physics, feature: str) -> "RobotPhysics":
