@@ -17,6 +17,7 @@ BENCHMARKS = (
     "cart_pole",
     "hopper",
     "robot",
+    "spin_kick",
     "strategies",
     "dashboard",
 )

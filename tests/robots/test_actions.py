@@ -17,7 +17,7 @@ def stool(local, tmp_path):
 
 
 def loop(next_targets, torque=None, text=HANGING, lag=0):
-    """Returns `qpos` at each step, when `next_targets(data, previous, action)` gives the targets."""
+    """Returns `qpos` at each step, under the targets of `next_targets(data, previous, action)`."""
     model = mujoco.MjModel.from_xml_string(text)
     data, targets, rows = mujoco.MjData(model), np.zeros(4), []
     pending = [targets] * lag
