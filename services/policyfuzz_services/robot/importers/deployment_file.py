@@ -1,11 +1,13 @@
-"""What the readers of legged_gym's and Isaac Lab's deployment files share.
+"""What the readers of all deployment files share.
 
 Every key of such a file is used, is listed as irrelevant, or is refused by name.
 """
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
@@ -19,11 +21,38 @@ from policyfuzz_services.robot.spec import SPEED_COMMANDS
 from policyfuzz_services.runtime.yaml_files import PythonObject
 
 _MAX_KEYS_SHOWN = 20
-
-
 _MILD_COMMANDS = ([0, 0.8], [-0.2, 0.2], [-0.3, 0.3])
 # A campaign file holds only finite numbers, so this stands for an open end of a clip.
 _UNBOUNDED = 1e9
+
+
+class Deployment(ABC):
+    """A deployment file of one format, whose keys have been read."""
+
+    FORMAT: ClassVar[str]
+    """The format's name, with the key by which it is recognised."""
+
+    def __init__(self, file: Path, document: dict[str, Any]) -> None:
+        """Reads the `document` that is in `file`, and refuses keys that it cannot use."""
+        self.file = file.parent.resolve() / file.name
+        self.named_files: dict[str, str | Path | None] = {}
+        """Where the format's own loader finds the `scene` and the `agent`. A relative path may
+        start in any folder above the file.
+        """
+        self.has_own_scene = False
+        """Whether the scene in use is that one, and not another that the user has named."""
+
+    @staticmethod
+    @abstractmethod
+    def recognises(document: dict[str, Any]) -> bool:
+        """Whether a document is of this format."""
+
+    @abstractmethod
+    def robot_keys(self, scene: RobotInfo, assumptions: Assumptions) -> dict[str, Any]:
+        """Returns the keys under `robot`, and adds any guesses to the assumptions.
+
+        A key that is None or empty is unset.
+        """
 
 
 class DeploymentSection(Model):
@@ -156,6 +185,30 @@ def observation_term(name: str, scale: Sequence[float] | None = None, /, **setti
     return {"term": name, **keys} if keys else name
 
 
+def stacked_by_age(terms: Sequence[Any], ages: Sequence[int]) -> list[Any]:
+    """Returns the terms once for each age in steps, for a stack that `history` cannot express."""
+    spelt_out = [{"term": term} if isinstance(term, str) else term for term in terms]
+    return [term | ({"age": age} if age else {}) for age in ages for term in spelt_out]
+
+
+def action_terms(kinds: Sequence[str], joints: Sequence[str]) -> list[Any] | None:
+    """Returns the entries of `actions` for each joint's kind of target; None for only angles."""
+    others = [
+        {"term": kind, "joints": [j for j, k in zip(joints, kinds, strict=True) if k == kind]}
+        for kind in dict.fromkeys(kinds)
+        if kind != "position"
+    ]
+    return ["position", *others] if others and "position" in kinds else others or None
+
+
+def target_clip(bounds: Sequence[Sequence[float]]) -> list[list[float]] | None:
+    """Returns the key `target_clip` for each joint's bounds, which may be infinite."""
+    if all(map(is_unbounded, bounds)):
+        return None
+    pairs = list(map(finite_bounds, bounds))
+    return pairs[:1] if all(pair == pairs[0] for pair in pairs) else pairs
+
+
 def timing_keys(step_seconds: float, longest_timestep: float) -> dict[str, Any]:
     """Returns `timestep` and `decimation` for the longest physics step that divides a step."""
     decimation = max(1, math.ceil(step_seconds / longest_timestep - 1e-9))
@@ -189,6 +242,20 @@ def joints_of_motors(motors: Sequence[int], scene: RobotInfo, key: str) -> dict[
         f"{key} has {len(motors)} motors, up to number {max(motors) + 1}, but the scene has "
         f"{len(scene.joints)} actuators; name the scene of this very robot with --scene."
     )
+
+
+def anchor_body(joints: Sequence[str], assumptions: Assumptions) -> str | None:
+    """Returns the body that the controllers of Unitree's G1 compare with a motion.
+
+    For a robot with other `joints` the result is None, with a guess in the assumptions.
+    """
+    if {"waist_yaw_joint", "left_wrist_roll_joint", "left_hip_pitch_joint"} <= set(joints):
+        return "torso_link"
+    assumptions.guesses["anchor"] = (
+        "The base is taken for the body that is compared with the motion. The controller may use "
+        "the torso instead; then name that as motion.anchor."
+    )
+    return None
 
 
 def held_joint_keys(kp: float, kd: float, angle: float) -> dict[str, float]:

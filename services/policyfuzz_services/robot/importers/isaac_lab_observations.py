@@ -1,99 +1,52 @@
-"""Reads the `observations` of an Isaac Lab deployment file, and the joints that terms select."""
+"""Translates the observation terms of an Isaac Lab task."""
 
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Positive, Whole
+from policyfuzz_services.domain.model import Positive, Real, Whole
 from policyfuzz_services.robot.importers import deployment_file
 from policyfuzz_services.robot.importers.assumptions import Assumptions
 from policyfuzz_services.robot.importers.deployment_file import (
     DeploymentSection,
     unknown_keys_error,
 )
+from policyfuzz_services.robot.importers.isaac_lab_actions import Actions
+from policyfuzz_services.robot.importers.isaac_lab_commands import Commands
+from policyfuzz_services.robot.importers.isaac_lab_config import TrainingConfig
+from policyfuzz_services.robot.importers.isaac_lab_joints import Articulation, JointSelection
+from policyfuzz_services.robot.importers.term_names import ISAAC_LAB_TERMS, MOTION_COMMAND
+from policyfuzz_services.robot.spec import SPEED_COMMANDS
 from policyfuzz_services.robot.values import Numbers
 
-_TERMS = {
-    "base_ang_vel": "angular_velocity",
-    "base_lin_vel": "linear_velocity",
-    "projected_gravity": "gravity",
-    **dict.fromkeys(("velocity_commands", "keyboard_velocity_commands"), "command"),
-    **dict.fromkeys(("generated_commands", "command"), "command"),
-    "joint_pos_rel": "joint_positions",
-    "joint_pos": "joint_angles",
-    **dict.fromkeys(("joint_vel_rel", "joint_vel"), "joint_velocities"),
-    **dict.fromkeys(("last_action", "actions"), "last_action"),
-    **dict.fromkeys(("gait_phase", "phase"), "phase"),
-}
-_JOINT_TERMS = ("joint_positions", "joint_angles", "joint_velocities")
+# robot_lab's term for wheeled robots.
+_WITHOUT_WHEELS = "joint_pos_rel_without_wheel"
+_TERMS = ISAAC_LAB_TERMS | {_WITHOUT_WHEELS: ("joint_positions",)}
+_JOINT_TERMS = ("joint_positions", "joint_angles", "joint_velocities", *MOTION_COMMAND)
 _PARAMETERS = {
     **dict.fromkeys(("angular_velocity", "linear_velocity"), ("asset_cfg", "sensor_name")),
-    **dict.fromkeys(("gravity", *_JOINT_TERMS), ("asset_cfg",)),
-    "command": ("command_name",),
+    **dict.fromkeys(("gravity", "joint_angles", "joint_velocities"), ("asset_cfg",)),
+    "joint_positions": ("asset_cfg", "wheel_asset_cfg"),
     "last_action": ("action_name",),
     "phase": ("period", "command_name"),
+    "height_scan": ("sensor_cfg", "offset"),
 }
-_SPEED_COMMANDS = ("base_velocity", "twist")
+_SIZES = {"phase": 2, "motion_anchor_orientation": 6}
+_USUAL_SCAN_OFFSET = 0.5
 
 
 @dataclass(frozen=True)
-class Articulation:
-    """The robot's joints in the order of training, which `joint_ids` count."""
+class TaskContext:
+    """What the translation of observation terms needs to know about the rest of a task."""
 
-    names: list[str]
-    """The joints' names in the scene."""
-    default_pose: list[float]
-
-
-class JointSelection(DeploymentSection):
-    """The keys with which an action or observation term selects joints, by index or by name."""
-
-    joint_ids: deployment_file.Indices = slice(None)
-    joint_names: deployment_file.Names | None = None
-    """Regular expressions, from which Isaac Lab worked out the ids."""
-    preserve_order: bool = False
-
-    def resolve(self, robot: Articulation, place: str) -> list[int]:
-        """Returns the indices of the selected joints, in the order of the selection."""
-        everything, by_name = list(range(len(robot.names))), self._match_names(robot, place)
-        if self.joint_ids == slice(None):
-            if by_name is None and self.joint_names and self.preserve_order:
-                raise SetupError(
-                    f"{place}.joint_names orders joints that the scene does not have by these "
-                    "names; give their joint_ids."
-                )
-            return by_name or everything
-        ids = everything[self.joint_ids] if isinstance(self.joint_ids, slice) else self.joint_ids
-        if not ids or max(ids) >= len(everything):
-            raise SetupError(
-                f"{place}.joint_ids should pick from the {len(everything)} joints of joint_ids_map."
-            )
-        is_ordered = self.preserve_order and by_name != ids
-        if by_name and (set(by_name) != set(ids) or is_ordered):
-            raise SetupError(
-                f"{place}.joint_names and joint_ids pick different joints of the scene, so its "
-                "actuators are not in the order of the motors; reorder them in the scene."
-            )
-        return list(ids)
-
-    def _match_names(self, robot: Articulation, place: str) -> list[int] | None:
-        """Returns the indices of the joints that `joint_names` match.
-
-        The result is None if there are no names, or if the scene calls its joints otherwise.
-        """
-        try:
-            matches = [
-                [index for index, name in enumerate(robot.names) if re.fullmatch(pattern, name)]
-                for pattern in self.joint_names or ()
-            ]
-        except re.error as error:
-            problem = f"{place}.joint_names holds no regular expression"
-            raise SetupError(f"{problem}: {error}.") from error
-        if not matches or not all(matches):
-            return None
-        ids = list(dict.fromkeys(index for indices in matches for index in indices))
-        return ids if self.preserve_order else sorted(ids)
+    robot: Articulation
+    actions: Actions
+    commands: Commands
+    config: TrainingConfig
+    assumptions: Assumptions
+    phase_stops: bool | None = None
+    """Whether a gait's phase is 0 while the robot is told to stand; None if that is unknown."""
 
 
 class _Asset(JointSelection):
@@ -107,6 +60,12 @@ class _Asset(JointSelection):
         return str(key).endswith(("_names", "_ids")) and deployment_file.selects_everything(value)
 
 
+class _Sensor(_Asset):
+    """A term's `sensor_cfg`."""
+
+    name: str = "height_scanner"  # type: ignore[assignment]
+
+
 class _Parameters(DeploymentSection):
     """The `params` of an observation term."""
 
@@ -114,6 +73,9 @@ class _Parameters(DeploymentSection):
     IRRELEVANT = ("biased",)
 
     asset_cfg: _Asset | None = None
+    wheel_asset_cfg: _Asset | None = None
+    sensor_cfg: _Sensor | None = None
+    offset: Real | None = None
     sensor_name: str | None = None
     command_name: str | None = None
     action_name: str | None = None
@@ -123,13 +85,14 @@ class _Parameters(DeploymentSection):
 class _Term(DeploymentSection):
     """One observation term of the deployment file."""
 
-    # Noise is added only in training.
-    IRRELEVANT = ("noise",)
+    # Noise and delays are added only in training.
+    IRRELEVANT = ("noise", "delay_min_lag", "delay_max_lag", "delay_hold_prob")
 
     func: deployment_file.PythonName | None = None
     params: _Parameters | None = None
     clip: deployment_file.Bounds | None = None
     scale: Numbers | None = None
+    size: Whole | None = None
     history_length: Whole | None = None
     flatten_history_dim: Literal[True] = True
     modifiers: None = None
@@ -138,6 +101,11 @@ class _Term(DeploymentSection):
     def frames(self) -> int:
         """The number of steps of this term that the policy sees."""
         return self.history_length or 1
+
+    @property
+    def stated_size(self) -> int | None:
+        """The number of values in one step of this term, if the file shows it."""
+        return self.size or (len(self.scale) if self.scale and len(self.scale) > 1 else None)
 
     @property
     def clips(self) -> bool:
@@ -152,26 +120,45 @@ class _Options(DeploymentSection):
     use_gym_history: bool = False
 
 
-class Observations:
-    """Translates a deployment file's observation terms into `robot_keys`, the robot's keys."""
+def observation_keys(stated: dict[str, Any], context: TaskContext) -> dict[str, Any]:
+    """Returns the robot's keys for the terms, or groups of terms, under `observations`."""
+    groups = _policy_groups(stated)
+    # Unitree's controller has one such flag for all groups.
+    whole_frames = any(terms.get("use_gym_history") is True for terms in groups.values())
+    if len(groups) == 1:
+        ((name, terms),) = groups.items()
+        group = _Group(name, terms, context, whole_frames, shares_clip=True)
+        return {"observation": group.terms, "clip": group.clip, "history": group.frames}
+    inputs = {name: _Group(name, terms, context, whole_frames) for name, terms in groups.items()}
+    return {
+        "observation_groups": {
+            name: {"terms": group.terms, "history": group.frames} if group.frames else group.terms
+            for name, group in inputs.items()
+        }
+    }
+
+
+def follows_motion(robot_keys: dict[str, Any]) -> bool:
+    """Whether the translated observation has a term that shows a motion."""
+    groups = robot_keys.get("observation_groups", {"": robot_keys.get("observation")}).values()
+    terms = (t for group in groups for t in (group["terms"] if type(group) is dict else group))
+    return any((t["term"] if type(t) is dict else t).startswith("motion_") for t in terms)
+
+
+class _Group:
+    """Translates the terms of one input of the policy."""
 
     def __init__(
         self,
-        stated: dict[str, Any],
-        robot: Articulation,
-        driven: list[int],
-        actions: list[str],
-        assumptions: Assumptions,
+        name: str,
+        group: dict[str, Any],
+        context: TaskContext,
+        whole_frames: bool,
+        shares_clip: bool = False,
     ) -> None:
-        """Reads and translates the `stated` terms.
-
-        `driven` holds the indices of the policy's joints, and `actions` the names of its action
-        terms.
-        """
-        self._robot, self._driven, self._actions, self._draft = robot, driven, actions, assumptions
-        self._place, group = _policy_group(stated)
-        self.commands: set[str] = set()
-        """The names of the commands that the terms show, or "" where a term names none."""
+        """Reads the group's terms. With `shares_clip`, one clip on all may become `robot.clip`."""
+        self._context, self._robot = context, context.robot
+        self._place, self._guesses = f"observations.{name}".rstrip("."), context.assumptions.guesses
         flags = {key: value for key, value in group.items() if key in _Options.model_fields}
         self._options = _Options.read(flags, self._place)
         self._functions = {
@@ -180,12 +167,9 @@ class Observations:
         self._refuse_unknown_terms()
         terms = {key: _Term.read(group[key], f"{self._place}.{key}") for key in self._functions}
         self._check_place_of_scale_first(list(group), terms)
-        self._frames, self._clip = self._shared_history(terms), self._shared_clip(terms)
-        self.robot_keys = {
-            "observation": [self._translate_term(name, term) for name, term in terms.items()],
-            "clip": self._clip,
-            "history": self._frames,
-        }
+        self.frames = self._shared_history(terms) if whole_frames else None
+        self.clip = self._shared_clip(terms) if shares_clip else None
+        self.terms = [part for key in terms for part in self._translate_term(key, terms[key])]
 
     def _refuse_unknown_terms(self) -> None:
         """Raises SetupError if there are no terms, or if one has no counterpart in policyfuzz."""
@@ -197,7 +181,7 @@ class Observations:
         if unknown:
             raise SetupError(
                 f"policyfuzz has no observation term {', '.join(unknown)}. Remove it from a copy "
-                "of the file, and then add it to the campaign file as {function: module:name}."
+                "of the file, and then add it to the campaign file as an expression or a function."
             )
         if not self._functions:
             raise SetupError(f"{self._place} lists no term.")
@@ -206,7 +190,7 @@ class Observations:
         """Notes a guess if `scale_first` stands after a term that clips, and so may not apply."""
         before = keys[: keys.index("scale_first")] if self._options.scale_first else []
         if doubtful := [name for name in before if name in terms and terms[name].clips]:
-            self._draft.guesses["clip"] = (
+            self._guesses["clip"] = (
                 f"scale_first is applied to all terms, though it stands after {', '.join(doubtful)}"
                 ", and Unitree's controller applies it only to the terms that follow it."
             )
@@ -214,7 +198,7 @@ class Observations:
     def _shared_history(self, terms: dict[str, _Term]) -> int | None:
         """Returns the number of whole frames, or None if each term has its own history."""
         lengths = {term.frames for term in terms.values()}
-        if not self._options.use_gym_history or lengths == {1}:
+        if lengths == {1}:
             return None
         if len(lengths) > 1:
             raise SetupError("use_gym_history needs the same history_length on every term.")
@@ -228,38 +212,75 @@ class Observations:
             return deployment_file.finite_bounds(first.clip)
         return None
 
-    def _translate_term(self, name: str, stated: _Term) -> Any:
-        """Returns one term of the deployment file as an entry of `robot.observation`."""
-        place, kind = f"{self._place}.{name}", _TERMS[self._functions[name]]
+    def _translate_term(self, name: str, stated: _Term) -> list[Any]:
+        """Returns one term of the deployment file as entries of `robot.observation`."""
+        place, kinds = f"{self._place}.{name}", _TERMS[self._functions[name]]
         parameters = stated.params or _Parameters()
-        given = [key for key, value in parameters if value is not None]
-        if foreign := [key for key in given if key not in _PARAMETERS[kind]]:
+        if kinds == ("command",) and parameters.command_name == "motion":
+            kinds = MOTION_COMMAND
+        allowed = _PARAMETERS.get(kinds[0], ("command_name",))
+        if foreign := [
+            key for key, value in parameters if value is not None and key not in allowed
+        ]:
             raise unknown_keys_error([f"{place}.params.{key}" for key in foreign])
-        asset, size = parameters.asset_cfg or _Asset(), 3
-        ids, keys = asset.resolve(self._robot, f"{place}.params.asset_cfg"), dict[str, Any]()
+        parts = [self._term_part(name, kind, stated) for kind in kinds]
+        size = sum(width for _, width, _ in parts)
+        if stated.size not in (None, size):
+            raise SetupError(f"{place} has {stated.size} values, but that term gives {size}.")
+        scale = deployment_file.broadcast(stated.scale or [1], size, f"{place}.scale", "values")
+        frames, clip = 1 if self.frames else stated.frames, self._term_clip(place, stated, scale)
+        history, terms = frames if frames > 1 and len(parts) == 1 else None, []
+        for kind, width, keys in parts:
+            own, scale = scale[:width], scale[width:]
+            terms += [
+                deployment_file.observation_term(kind, own, clip=clip, history=history, **keys)
+            ]
+        if frames > 1 and not history:
+            return deployment_file.stacked_by_age(terms, range(frames)[::-1])
+        return terms
+
+    def _term_part(self, name: str, kind: str, stated: _Term) -> tuple[str, int, dict[str, Any]]:
+        """Returns the name, the number of values and the parameters of a term's counterpart."""
+        place, parameters = f"{self._place}.{name}", stated.params or _Parameters()
+        robot, actions = self._robot, self._context.actions
+        ids = (parameters.asset_cfg or _Asset()).resolve(robot, f"{place}.params.asset_cfg")
         if kind in _JOINT_TERMS:
-            size = len(ids)
-            if ids != self._driven:
-                keys["joints"] = [self._robot.names[index] for index in ids]
+            keys = {"joints": [robot.names[i] for i in ids] if ids != actions.driven else None}
+            if wheels := parameters.wheel_asset_cfg:
+                zeroed = wheels.resolve(robot, f"{place}.params.wheel_asset_cfg")
+                keys["zeroed"] = [robot.names[index] for index in zeroed]
+                if ids != sorted(ids):
+                    self._guesses["zeroed"] = (
+                        f"{name} shows 0 for the wheels. robot_lab zeroes the places that they "
+                        "have in the robot's own order, which may be other joints in this term."
+                    )
+            elif self._functions[name] == _WITHOUT_WHEELS:
+                raise SetupError(f"{place}.params has no wheel_asset_cfg.")
             if kind == "joint_angles" and not stated.func:
                 kind = self._kind_of_joint_pos(ids)
-        elif len(ids) < len(self._robot.names):
+            return kind, len(ids), keys
+        if len(ids) < len(robot.names):
             raise unknown_keys_error([f"{place}.params.asset_cfg.joint_ids"])
-        elif kind == "command":
-            self._record_command(name, parameters.command_name)
-        elif kind == "last_action":
-            size = len(self._driven)
-            if parameters.action_name and [parameters.action_name] != self._actions:
-                raise SetupError(f"{place}.params.action_name is not the file's only action.")
-        elif kind == "phase":
-            size, keys["period"] = 2, self._phase_period(place, parameters)
-        elif parameters.sensor_name:
+        if kind == "command":
+            names = self._context.commands.names(name, parameters.command_name, stated.stated_size)
+            return kind, len(names), {"names": None if names == list(SPEED_COMMANDS) else names}
+        if kind == "last_action":
+            everything = range(len(actions.driven))
+            columns = actions.columns.get(parameters.action_name or "")
+            if parameters.action_name and not columns:
+                raise SetupError(f"{place}.params.action_name is none of the file's actions.")
+            if columns and columns != everything:
+                text = f"last_action[{columns.start}:{columns.stop}]"
+                return "expression", len(columns), {"expression": text}
+            return kind, len(everything), {}
+        if kind == "phase":
+            return kind, _SIZES[kind], self._phase_keys(place, parameters)
+        if kind == "height_scan":
+            return kind, *self._scan(name, parameters)
+        if parameters.sensor_name:
             # mjlab puts the name of the entity before that of its sensor.
-            kind, keys["name"] = "sensor", parameters.sensor_name.rpartition("/")[2]
-        scale = deployment_file.broadcast(stated.scale or [1], size, f"{place}.scale", "values")
-        history = stated.frames if stated.frames > 1 and not self._frames else None
-        clip = self._term_clip(place, stated, scale)
-        return deployment_file.observation_term(kind, scale, clip=clip, history=history, **keys)
+            return "sensor", 3, {"name": parameters.sensor_name.rpartition("/")[2]}
+        return kind, _SIZES.get(kind, 3), {}
 
     def _kind_of_joint_pos(self, ids: list[int]) -> str:
         """Guesses whether joint_pos holds relative or absolute angles, and returns that kind.
@@ -272,35 +293,43 @@ class Observations:
             kind, other = other, kind
         if any(self._robot.default_pose[index] for index in ids):
             meaning = "as they are" if has_controller_names else "minus the default pose"
-            self._draft.guesses[kind] = (
+            self._guesses[kind] = (
                 f"The term joint_pos is taken for the angles {meaning}; the deployment file does "
                 f"not say. For the other meaning, write {other}."
             )
         return kind
 
-    def _record_command(self, name: str, command: str | None) -> None:
-        """Records the command that a term shows, and refuses one that is not of speeds."""
-        is_speed = "velocity" in self._functions[name] or "velocity" in name
-        if command and not is_speed and command not in _SPEED_COMMANDS:
-            raise SetupError(
-                f"{self._place}.{name} shows the command {command!r:.60}, but policyfuzz has only "
-                f"a command of three speeds ({' or '.join(_SPEED_COMMANDS)})."
-            )
-        self.commands.add(command or "")
-
-    def _phase_period(self, place: str, parameters: _Parameters) -> float:
-        """Returns a gait phase's period, and notes the guess that it runs on while standing."""
+    def _phase_keys(self, place: str, parameters: _Parameters) -> dict[str, Any]:
+        """Returns a gait phase's keys, and notes any guess that it runs on while standing."""
         if not parameters.period:
             raise SetupError(f"{place}.params has no period.")
-        self._draft.guesses["zero_below"] = (
-            "The gait phase runs on while the robot is told to stand, as in unitree_rl_lab. In "
-            "unitree_rl_mjlab it is 0 then; for that, add zero_below: 0.1 to the term phase."
-        )
-        return parameters.period
+        if self._context.phase_stops is None:
+            self._guesses["zero_below"] = (
+                "The gait phase runs on while the robot is told to stand, as in unitree_rl_lab. In "
+                "unitree_rl_mjlab it is 0 then; for that, add zero_below: 0.1 to the term phase."
+            )
+        return {"period": parameters.period, "zero_below": self._context.phase_stops and 0.1}
+
+    def _scan(self, name: str, parameters: _Parameters) -> tuple[int, dict[str, Any]]:
+        """Returns the number of points and the keys of a height scan."""
+        keys = self._context.config.scan_keys((parameters.sensor_cfg or _Sensor()).name)
+        if keys is None:
+            keys = {}
+            self._guesses["height_scan"] = (
+                f"{name} is taken for Isaac Lab's usual scan: 17 by 11 points, 0.1 m apart, around "
+                "the base. A humanoid's often lies around its torso; then name that as `body`."
+            )
+        if "x" in keys:
+            count = len(keys["x"]) * len(keys["y"])
+        else:
+            sides, step = keys.get("size", (1.6, 1.0)), keys.get("resolution", 0.1)
+            count = (round(sides[0] / step) + 1) * (round(sides[1] / step) + 1)
+        offset = _USUAL_SCAN_OFFSET if parameters.offset is None else parameters.offset
+        return count, keys | {"offset": offset}
 
     def _term_clip(self, place: str, stated: _Term, scale: list[float]) -> list[float] | None:
         """Returns the bounds on a term's values before they are scaled."""
-        if self._clip or not (stated.clip and stated.clips):
+        if self.clip or not (stated.clip and stated.clips):
             return None
         if not self._options.scale_first:
             return deployment_file.finite_bounds(stated.clip)
@@ -311,30 +340,28 @@ class Observations:
         return deployment_file.finite_bounds(sorted(bound / scale[0] for bound in stated.clip))
 
 
-def _policy_group(stated: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Returns the dotted key and the terms of the policy's observation group."""
+def _policy_groups(stated: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Returns the terms of each of the policy's inputs. Ungrouped terms have an empty name."""
     groups = {
         name: keys
         for name, keys in stated.items()
-        if name not in _TERMS
-        and isinstance(keys, dict)
+        if isinstance(keys, dict)
         and keys
-        and not keys.keys() & {"params", "scale", "clip", "func"}
+        and not keys.keys() & {"params", "scale", "clip", "func", "noise"}
         and any(isinstance(value, dict) for value in keys.values())
     }
     if len(groups) < len(stated):
-        return "observations", stated
+        return {"": stated}
     # Only training feeds the critic.
-    inputs = [name for name in groups if name != "critic"]
-    if len(inputs) != 1:
-        raise SetupError(
-            f"observations has the groups {', '.join(groups)}, but a robot's policy gets one input."
-        )
-    return f"observations.{inputs[0]}", groups[inputs[0]]
+    return {name: terms for name, terms in groups.items() if name != "critic"} or groups
 
 
 def _function_name(name: str, keys: Any) -> str:
     """Returns the name of a term's function. Unitree's exporter keeps only that of the term."""
     function = keys.get("func") if isinstance(keys, dict) else None
     last = re.split("[.:]", str(function))[-1] if function else str(name)
+    parameters = keys.get("params") if isinstance(keys, dict) else None
+    if not function and name not in _TERMS and re.search("commands?$", last):
+        # Tasks give a term for a further command a name of their own.
+        return "command" if type(parameters) is dict and parameters.get("command_name") else last
     return name if last == "builtin_sensor" and name in ("base_ang_vel", "base_lin_vel") else last

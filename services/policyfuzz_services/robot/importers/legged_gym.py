@@ -1,6 +1,7 @@
 """Reads a deployment file in the style of legged_gym, for MuJoCo or for the real robot."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field
@@ -16,7 +17,8 @@ from policyfuzz_services.robot.values import GainList, Numbers
 
 # legged_gym measures the ground at 17 by 11 points.
 _HEIGHT_SCAN_SIZE = 187
-_USUAL_PERIOD, _USUAL_SPEED_SCALE = 0.8, 2.0
+_HEIGHT_SCAN = {"order": "y_fastest", "yaw": "twist", "offset": 0.5, "clip": 1}
+_USUAL_PERIOD, _USUAL_SPEED_SCALE, _USUAL_HEIGHT_SCALE = 0.8, 2.0, 5.0
 _Limit = Annotated[float, Field(gt=0)]
 
 
@@ -58,6 +60,7 @@ class LeggedGymFile(deployment_file.DeploymentSection):
     dof_pos_scale: Numbers
     dof_vel_scale: Numbers
     cmd_scale: Numbers
+    height_scale: Positive | None = _named("height_measurements_scale", "height_scale")
     max_cmd: GainList | None = None
     clip_observations: _Limit | None = _named("clip_observations", "clip_obs")
     num_obs: Count
@@ -71,39 +74,53 @@ class LeggedGymFile(deployment_file.DeploymentSection):
         return self.num_actions or len(self.default_angles)
 
 
-def legged_gym_robot(
-    file: LeggedGymFile, scene: RobotInfo, assumptions: Assumptions
-) -> dict[str, Any]:
-    """Translates a legged_gym file into the keys under `robot`, and adds its guesses to the assumptions.
+class LeggedGym(deployment_file.Deployment):
+    """A deployment file in the style of unitree_rl_gym's scripts."""
 
-    A key that is None or empty is unset.
-    """
-    count = file.joint_count
-    things = "actions (num_actions)" if file.num_actions else "default_angles"
-    pose, kp, kd, scale = (
-        broadcast(getattr(file, key), count, key, things)
-        for key in ("default_angles", "kps", "kds", "action_scale")
-    )
-    joints, held = _driven_and_held_joints(file, scene, assumptions)
-    observation, frames = _infer_observation(file, assumptions)
-    ranges = None
-    if file.max_cmd:
-        largest = broadcast(file.max_cmd, len(SPEED_COMMANDS), "max_cmd", "commands")
-        ranges = [[-limit, limit] for limit in largest]
-    return {
-        **_control_timing(file, scene, assumptions),
-        "joints": None if joints == scene.joints else joints,
-        "default_pose": pose,
-        "kp": collapse_if_equal(kp),
-        "kd": collapse_if_equal(kd),
-        "held_joints": held,
-        "action_scale": collapse_if_equal(scale),
-        "action_clip": _finite_or_none(file.clip_actions),
-        "command": deployment_file.command_keys(ranges, assumptions),
-        "observation": observation,
-        "clip": _finite_or_none(file.clip_observations),
-        "history": frames if frames > 1 else None,
-    }
+    FORMAT = "legged_gym's (`kps`)"
+
+    def __init__(self, file: Path, document: dict[str, Any]) -> None:
+        super().__init__(file, document)
+        self._keys = LeggedGymFile.read(document)
+        self.named_files = {"scene": self._keys.xml_path, "agent": self._keys.policy_path}
+
+    @staticmethod
+    def recognises(document: dict[str, Any]) -> bool:
+        return "kps" in document
+
+    def robot_keys(self, scene: RobotInfo, assumptions: Assumptions) -> dict[str, Any]:
+        file, count = self._keys, self._keys.joint_count
+        things = "actions (num_actions)" if file.num_actions else "default_angles"
+        pose, kp, kd, scale = (
+            broadcast(getattr(file, key), count, key, things)
+            for key in ("default_angles", "kps", "kds", "action_scale")
+        )
+        joints, held = _driven_and_held_joints(file, scene, assumptions)
+        observation, frames = _infer_observation(file, assumptions)
+        ranges = None
+        if file.max_cmd:
+            largest = broadcast(file.max_cmd, len(SPEED_COMMANDS), "max_cmd", "commands")
+            ranges = [[-limit, limit] for limit in largest]
+        if 0 in kp and any(kp):
+            assumptions.guesses["wheels"] = (
+                "A wheel whose entry in kps is 0 takes its scaled action as a speed, and the "
+                "policy sees its angle. Many scripts show 0 instead; for that, list the wheels as "
+                "`zeroed` in the term joint_positions."
+            )
+        return {
+            **_control_timing(file, scene, assumptions),
+            "joints": None if joints == scene.joints else joints,
+            "default_pose": pose,
+            "kp": collapse_if_equal(kp),
+            "kd": collapse_if_equal(kd),
+            "held_joints": held,
+            "action_scale": collapse_if_equal(scale),
+            "action_clip": _finite_or_none(file.clip_actions),
+            "command": deployment_file.command_keys(ranges, assumptions),
+            "observation": observation,
+            "clip": _finite_or_none(file.clip_observations),
+            "history": frames if frames > 1 else None,
+        }
 
 
 def _finite_or_none(limit: float | None) -> float | None:
@@ -216,9 +233,13 @@ def _infer_observation(file: LeggedGymFile, assumptions: Assumptions) -> tuple[l
         least + 3: [speed, *terms],
         least + 5: [speed, *terms, phase],
     }
+    scan_scale = [file.height_scale or _USUAL_HEIGHT_SCALE]
+    scan = deployment_file.observation_term("height_scan", scan_scale, **_HEIGHT_SCAN)
+    with_scan = {size + _HEIGHT_SCAN_SIZE: [*layout, scan] for size, layout in layouts.items()}
+    layouts = with_scan if file.height_scale else with_scan | layouts
     if file.period:
         layouts = {size: layout for size, layout in layouts.items() if phase in layout}
-    (size, frames), *others = _possible_frame_layouts(file, list(layouts))
+    (size, frames), *others = _possible_frame_layouts(file, sorted(layouts))
     observation = layouts[size]
 
     guess = (
@@ -230,9 +251,14 @@ def _infer_observation(file: LeggedGymFile, assumptions: Assumptions) -> tuple[l
     if speed not in observation and file.lin_vel_scale:
         guess += " They leave no room for a linear velocity, so lin_vel_scale is not used."
     assumptions.guesses["observation"] = guess
+    if scan in observation:
+        assumptions.guesses["height_scan"] = (
+            f"The last {_HEIGHT_SCAN_SIZE} values of a frame are taken for legged_gym's height "
+            f"scan: 17 by 11 points around the base, 0.1 m apart, with the scale {scan_scale[0]:g}."
+        )
     if phase in observation and not file.period:
         assumptions.guesses["period"] = (
-            f"The last two values of a frame are taken for a gait phase of {_USUAL_PERIOD} s, as "
+            f"Two values of a frame are taken for a gait phase of {_USUAL_PERIOD} s, as "
             "in Unitree's script."
         )
     if frames > 1:
@@ -246,22 +272,22 @@ def _infer_observation(file: LeggedGymFile, assumptions: Assumptions) -> tuple[l
 def _possible_frame_layouts(file: LeggedGymFile, sizes: list[int]) -> list[tuple[int, int]]:
     """Returns each frame size and number of frames that fit the file, the likeliest first."""
     total, single, frames = file.num_obs, file.num_single_obs, file.frame_stack
-    if frames and total in sizes and single in (None, total):
+    # num_obs may count one frame, but then that frame has no scan, unless the file says so.
+    is_one_frame = single == total or file.height_scale or total - _HEIGHT_SCAN_SIZE not in sizes
+    if frames and total in sizes and single in (None, total) and is_one_frame:
         return [(total, frames)]
     readings = [
         (size, total // size)
         for size in sizes
         if total % size == 0 and single in (None, size) and frames in (None, total // size)
     ]
-    if (single or total) - _HEIGHT_SCAN_SIZE in sizes and not (readings and (single or frames)):
-        advice = "".join(
-            f" If it is {count} frames of {size} values instead, add frame_stack: {count} to the "
-            "file."
-            for size, count in readings
-        )
+    # The stock 48 values with a scan are also five frames of Unitree's 47.
+    if len(readings) > 1 and readings[-1] == (total, 1) and total - _HEIGHT_SCAN_SIZE in sizes:
+        size, count = readings[0]
         raise SetupError(
-            f"num_obs {total} fits {(single or total) - _HEIGHT_SCAN_SIZE} values and a height "
-            f"scan of {_HEIGHT_SCAN_SIZE}, and policyfuzz has no height scan.{advice}"
+            f"num_obs {total} fits {total - _HEIGHT_SCAN_SIZE} values with a height scan, and also "
+            f"{count} frames of {size} values; add frame_stack: 1 or frame_stack: {count} to the "
+            "file."
         )
     if not readings:
         keys = ("num_obs", "num_single_obs", "frame_stack", "period")
