@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
-from policyfuzz.plugins import ObservationDisturbance, Parameter
+from policyfuzz.plugins import ObservationDisturbance, Parameter, PhysicalDisturbance, Physics
 from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.environment import FrameSelection
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.domain.spec import DisturbanceSpec, EnvironmentSpec
+from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.physics.planar import LanderPhysics
+from policyfuzz_services.rollout.disturbances.base import BatchContext
+from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.simulation.environments.walker.stock import make_gymnasium_walker
 from tests.rollout import pilots
 from tests.simulation.rounding import exact_only
@@ -444,12 +447,49 @@ class Saturation(ObservationDisturbance):
         return values.clip(-limit, limit)
 
 
-def test_a_plug_in_adds_a_kind(local, tmp_path, monkeypatch):
+class WeakCart(PhysicalDisturbance):
+    """A plug-in whose `apply` returns a function, which nothing needs to call."""
+
+    parameters = {"force": Parameter(neutral=10)}  # noqa: RUF012
+
+    def apply(self, physics, values):
+        results = [physics.set_attribute("force_mag", each) for each in (1, values["force"])]
+        return lambda: [result() for result in reversed(results)]
+
+
+def saturate(loop, seen):
+    return seen.clip(-0.05, 0.05) if loop.on else seen
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "keys", "hooks"),
+    [
+        (HOPPER, "Saturation", {"limit": 0.05}, {"observe": saturate}),
+        ("CartPole-v1", "WeakCart", {"force": 4}, {"switch": attribute("force_mag", 10.0, 4)}),
+    ],
+)
+def test_a_plug_in_adds_a_kind(local, tmp_path, monkeypatch, name, kind, keys, hooks):
     (metadata := tmp_path / "kinds-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: kinds\nVersion: 1\n")
-    entry = f"[policyfuzz.disturbances]\nsaturation = {__name__}:Saturation\n"
+    entry = f"[policyfuzz.disturbances]\n{kind.lower()} = {__name__}:{kind}\n"
     (metadata / "entry_points.txt").write_text(entry)
     monkeypatch.syspath_prepend(tmp_path)
-    states = disturbed(local, HOPPER, declared("saturation", {"limit": 0.05}))
-    by_hand = ByHand(HOPPER, observe=lambda loop, seen: seen.clip(-0.05, 0.05) if loop.on else seen)
-    np.testing.assert_array_equal(states, by_hand.states())
+    states = disturbed(local, name, declared(kind.lower(), keys))
+    np.testing.assert_array_equal(states, ByHand(name, **hooks).states())
+
+
+def test_physics_that_cannot_restore_its_values_is_refused():
+    class Forgetful(Physics):
+        def push(self, body, force):
+            pass
+
+    spec = DisturbanceSpec(kind="push", force_x=1)
+    context = BatchContext(
+        spaces=None,
+        horizon=9,
+        observation_groups={},
+        action_groups={},
+        seeds=np.zeros(1, np.uint64),
+    )
+    with pytest.raises(SetupError, match="restore"):
+        DeclaredDisturbance("it", spec, Clock(0.1)).try_out(Forgetful(), lambda seeds: context)

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.errors import SetupError, describe, suggest
 from policyfuzz_services.domain.formulas.syntax import format_signal_path
 from policyfuzz_services.domain.physics import Number, Only, Physics, Vector, select_indices
 from policyfuzz_services.physics import mujoco_model
@@ -70,7 +70,10 @@ class MujocoPhysics(Physics, ABC):
     def refresh_constants(self) -> None:
         """Recomputes the derived constants, now and when this author's changes are restored."""
         self._authors_of_constants.add(self.author)
-        self.set_constants()
+        try:
+            self.set_constants()
+        except (mujoco.FatalError, RuntimeError) as error:
+            raise SetupError(f"MuJoCo cannot take the change ({describe(error)}).") from error
 
     def restore(self, author: Hashable) -> None:
         self.restore_fields(author)
@@ -146,7 +149,10 @@ class MujocoPhysics(Physics, ABC):
         self.multiply("body_inertia", index, scale)
         if (is_shifted := np.any(shift, axis=0)).any():
             if layout.body_simple[index]:
-                raise SetupError("MuJoCo has simplified this body, so its centre cannot shift.")
+                raise SetupError(
+                    f"MuJoCo has simplified the body {layout.body(index).name!r}, so its centre "
+                    'cannot shift; give it simple="false" in the scene.'
+                )
             self.change("body_ipos", index, lambda old: old + shift)
             # The compiler has noted where a centre of mass is at its body's origin, and MuJoCo
             # then does not read it.
