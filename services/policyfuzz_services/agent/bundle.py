@@ -4,7 +4,7 @@ A bundle holds no pickle. Its hash identifies the policy in every stored campaig
 the description must be left out of the file while it is unset.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from pydantic import Field, JsonValue
 from safetensors import SafetensorError
 
+from policyfuzz_services.agent.pipeline import Pipeline, network_key
+from policyfuzz_services.agent.ports import Ports
 from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 from policyfuzz_services.domain.model import Model, omitted_unless_set
@@ -26,11 +28,6 @@ from policyfuzz_services.simulation.environments.carla.driving import Driver
 
 FORMAT = 1
 PCLA_NAME = r"^carl_[a-z0-9]{1,20}(_[0-9]{1,3})?$"
-
-# The graph inputs that are not observations: sampling noise and recurrent state. The next value of
-# each state is the output "next_" + its name.
-NOISE_INPUT = "policy_noise"
-STATE_PREFIX = "policy_state_"
 
 # The `function` of a TorchScript file that runs unconverted, which makes it count as code
 # everywhere. Stored bundles hold this text, so that class must keep its module and its name.
@@ -45,24 +42,6 @@ class Normalisation(Model):
     keys: list[str]
     clip: float
     epsilon: float
-
-
-class Ports(Model):
-    """The roles of the inputs and outputs of a user's own ONNX graph."""
-
-    # The output that holds the action, or a score for each choice.
-    action: str | None = None
-    # The observation's key for each input that is not named after it.
-    inputs: dict[str, str] = Field(default_factory=dict)
-    # The output with the next value of each recurrent state input. A state starts at zero.
-    state: dict[str, str] = Field(default_factory=dict)
-    # Inputs that are filled with one number.
-    constants: dict[str, float] = Field(default_factory=dict)
-
-    def observation_inputs(self, inputs: Iterable[str]) -> list[str]:
-        """Returns those of a graph's inputs that are not state, constants or sampling noise."""
-        names = (name for name in inputs if name not in self.state and name not in self.constants)
-        return [name for name in names if not name.startswith((NOISE_INPUT, STATE_PREFIX))]
 
 
 class BundleDescription(Model):
@@ -95,6 +74,8 @@ class BundleDescription(Model):
     rescale_actions: bool = omitted_unless_set(False)
     # The bound to which training clipped the network's actions.
     action_clip: float | None = omitted_unless_set(None, ge=0)
+    # Several networks, or one with several inputs, which act in place of a graph.
+    pipeline: Pipeline | None = omitted_unless_set(None)
 
 
 @dataclass(frozen=True)
@@ -108,7 +89,14 @@ class Bundle:
     @property
     def has_network(self) -> bool:
         """Whether the policy is a network, which can get normalisation and a frame stack."""
-        return bool(self.graph) or self.description.function == UNCONVERTED
+        return bool(self.graphs) or self.description.function == UNCONVERTED
+
+    @property
+    def graphs(self) -> list[bytes]:
+        """All the ONNX graphs that the policy runs."""
+        stages = self.description.pipeline.stages if self.description.pipeline else []
+        keys = [network_key(index) for index, stage in enumerate(stages) if not stage.signature]
+        return list(filter(None, [self.graph, *(self.arrays[key].tobytes() for key in keys)]))
 
     def with_description(self, **changes: Any) -> "Bundle":
         """Returns a copy in which the given fields of the description are changed."""
@@ -129,6 +117,9 @@ class Bundle:
             arrays = safetensors.numpy.load(data)
             header = arrays.pop("description").tobytes()
             description = parse_document(header, BundleDescription, name)
+            for index in range(len(description.pipeline.stages) if description.pipeline else 0):
+                if not arrays[network_key(index)].size:
+                    raise ValueError("a network is empty")
             return cls(description, arrays.pop("graph").tobytes(), arrays)
         except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
             raise SetupError(
@@ -147,7 +138,8 @@ def validate_upload(data: bytes) -> None:
     bundle = Bundle.from_bytes(data)
     if function := bundle.description.function:
         CodeAccess(on_server=True).require_trust(function)
-    refuse_external_data(bundle.graph)
+    for graph in bundle.graphs:
+        refuse_external_data(graph)
 
 
 def refuse_external_data(graph: bytes) -> None:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import onnxruntime
 
-from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
+from policyfuzz_services.agent.ports import STATE_PREFIX, Ports
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
 

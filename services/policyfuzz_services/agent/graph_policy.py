@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, Ports
+from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.graph import Graph, RowByRowNetwork, Shapes, Tiling
+from policyfuzz_services.agent.ports import NOISE_INPUT, STATE_PREFIX, Ports
 from policyfuzz_services.agent.preprocessing import Preprocessor, count_stacked_frames
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError, describe
@@ -22,7 +23,7 @@ from policyfuzz_services.domain.spaces import (
     refuse_nan,
 )
 
-_Network: TypeAlias = Callable[[Array, Arrays], Array]
+Network: TypeAlias = Callable[[Array, Arrays], Array]
 """A function from the rows of episodes and their inputs to their actions or scores."""
 
 
@@ -58,7 +59,7 @@ class GraphPolicy:
         (noise_size,) = self.graph.shapes.get(NOISE_INPUT, (0,))
         return NetworkSession(self.bundle, preprocessors, start, network, noise_size)
 
-    def _create_network(self, shapes: Shapes, episodes: int) -> _Network:
+    def _create_network(self, shapes: Shapes, episodes: int) -> Network:
         """Returns a runner for the graph: batched if possible, and otherwise row by row."""
         graph, ports = self.graph, self._ports
         was_converted = any(name.startswith((NOISE_INPUT, STATE_PREFIX)) for name in graph.shapes)
@@ -72,7 +73,7 @@ class GraphPolicy:
             self._takes_batches = False
         return RowByRowNetwork(graph, ports, self._output, shapes, episodes)
 
-    def _create_batched_network(self, shapes: Shapes, episodes: int) -> _Network:
+    def _create_batched_network(self, shapes: Shapes, episodes: int) -> Network:
         """Returns a batched runner for the graph, and chooses the tiling on first use."""
         if self._tiling is None:
             tile = self.bundle.description.tile
@@ -88,7 +89,7 @@ class NetworkSession:
         bundle: Bundle,
         preprocessors: dict[str, Preprocessor],
         start: PolicyStart,
-        network: _Network,
+        network: Network,
         noise_size: int = 0,
     ) -> None:
         """Starts the episodes of `start`. `noise_size` is the width of the graph's noise input."""

@@ -159,6 +159,21 @@ HISTORY_INPUT_GUESSED = NoticeKind(
     "{policy} is given the newest observation as {newest}, and {frames} as {history}.",
     "If it was trained so, state the policy's `onnx: {{inputs: {{{history}: observation}}}}`.",
 )
+GROUP_UNUSED = NoticeKind(
+    "group-unused",
+    "blocks-gate",
+    "No input of a policy takes one of the robot's observation groups",
+    "No input of {policy} takes {groups} of robot.observation_groups.",
+    "List {groups} in the policy's `inputs`; or, if it needs none, under its `ignore`.",
+)
+MOTION_DIFFERS = NoticeKind(
+    "motion-differs",
+    "blocks-gate",
+    "A tracking policy holds another motion than the set-up follows",
+    "{policy} holds a motion that may not be the one it is made to follow: {difference}.",
+    "Test it in a campaign of its own, without robot.motion.file; if the other motion is meant, "
+    "list `motion` under the policy's `ignore`.",
+)
 RUNS_UNCONVERTED = NoticeKind(
     "runs-unconverted",
     "information",

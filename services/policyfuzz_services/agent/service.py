@@ -10,6 +10,7 @@ from cachetools import TTLCache
 from policyfuzz_services.agent.bundle import UNCONVERTED, Bundle, refuse_external_data
 from policyfuzz_services.agent.function_policy import FunctionPolicy
 from policyfuzz_services.agent.graph_policy import GraphPolicy
+from policyfuzz_services.agent.pipeline_policy import PipelinePolicy
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.services import PolicySession, PolicyStart
@@ -80,7 +81,8 @@ class LocalAgent:
         if not cached:
             bundle = Bundle.from_bytes(self._fetch(policy))
             if not self._code.trusted:
-                refuse_external_data(bundle.graph)
+                for graph in bundle.graphs:
+                    refuse_external_data(graph)
             cached = self._build_policy(bundle), bundle.description.deterministic_because
         with self._lock:
             # Storing it again restarts its time.
@@ -88,7 +90,7 @@ class LocalAgent:
         return cached
 
     def _build_policy(self, bundle: Bundle) -> _Policy:
-        """Returns the policy that a bundle describes: a graph, Python code or a CARLA driver."""
+        """Returns the policy that a bundle describes: networks, Python code or a CARLA driver."""
         description = bundle.description
         if description.function == UNCONVERTED:
             # Loaded by name, since it needs trust, and no other policy needs torch in a worker.
@@ -96,6 +98,8 @@ class LocalAgent:
             return unconverted(bundle)
         if description.function:
             return FunctionPolicy(self._code.load(description.function))
+        if description.pipeline:
+            return PipelinePolicy(bundle)
         if description.driver:
             return FunctionPolicy(description.driver, require_driving)
         return PclaPolicy(description.pcla) if description.pcla else GraphPolicy(bundle)

@@ -13,6 +13,8 @@ import torch
 
 from policyfuzz_services.agent.bundle import INPUT_SHAPE, TORCHSCRIPT_FILE, Bundle
 from policyfuzz_services.agent.graph_policy import NetworkSession
+from policyfuzz_services.agent.pipeline import Argument, Signature
+from policyfuzz_services.agent.pipeline_policy import PipelinePolicy
 from policyfuzz_services.agent.preprocessing import Preprocessor
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, describe
@@ -35,20 +37,24 @@ class TorchScriptPolicy:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._data = bundle.arrays[TORCHSCRIPT_FILE].tobytes()
-        self._shape = tuple(bundle.arrays[INPUT_SHAPE].tolist())
+        has_pipeline = bundle.description.pipeline
+        self._pipeline = PipelinePolicy(bundle, _ModulePerEpisode) if has_pipeline else None
 
     def open(self, start: PolicyStart) -> NetworkSession:
         """Checks the observation's size, and starts a session for a batch of episodes."""
-        preprocessor = Preprocessor(start.spaces.observations[0], self._bundle, self._shape[-1:])
+        if self._pipeline:
+            return self._pipeline.open(start)
+        data = self._bundle.arrays[TORCHSCRIPT_FILE].tobytes()
+        shape = tuple(self._bundle.arrays[INPUT_SHAPE].tolist())
+        preprocessor = Preprocessor(start.spaces.observations[0], self._bundle, shape[-1:])
         fits = preprocessor.fits and preprocessor.statistics_fit
         if len(start.spaces.observations) > 1 or not fits:
             raise SetupError(
-                f"The policy takes {self._shape[-1]} numbers, but the environment has "
+                f"The policy takes {shape[-1]} numbers, but the environment has "
                 f"{start.spaces}; check the environment, and the policy's `frame_stack` and "
                 "`statistics`."
             )
-        network = _ModulePerEpisode(self._data, self._shape, start.seeds)
+        network = _ModulePerEpisode(data, Signature(arguments=[Argument(shape=shape)]), start.seeds)
         return NetworkSession(self._bundle, {OBSERVATION: preprocessor}, start, network)
 
 
@@ -113,24 +119,46 @@ def error_cause(error: Exception) -> str:
     return lines[-1].rstrip(".") if len(lines) > 1 else describe(error)
 
 
-def extract_action(returned: Any) -> torch.Tensor:
-    """Returns the flat action in a module's return value.
+def call_module(module: Any, signature: Signature, values: torch.Tensor) -> torch.Tensor:
+    """Calls a module on the flat values of all its arguments, and returns its flat output."""
+    return select_output(call_arguments(module, signature, values), signature.output)
+
+
+def call_arguments(module: Any, signature: Signature, values: torch.Tensor) -> Any:
+    """Shares flat values among a module's arguments, and returns what the module returns."""
+    arguments = signature.arguments
+    pieces = map(torch.clone, values.split(signature.sizes)) if len(arguments) > 1 else [values]
+    named: dict[str, Any] = {}
+    for argument, piece in zip(arguments, pieces, strict=True):
+        tensor = piece.reshape(argument.shape)
+        tensor = tensor if argument.kind == "float" else tensor.round().long()
+        named[argument.name] = int(tensor) if argument.kind == "int" else tensor
+    return module(named[""]) if "" in named else module(**named)
+
+
+def select_output(returned: Any, output: int | str | None) -> torch.Tensor:
+    """Returns the flat tensor at a position or key of a module's result, or else its action.
 
     Some modules return a latent vector or an estimate after the action.
     """
-    action = returned[0] if isinstance(returned, tuple | list) else returned
-    if isinstance(action, dict):
-        action = action.get("actions", action.get("action"))
-    if not isinstance(action, torch.Tensor):
-        raise TypeError("it returns no tensor of actions")
-    return action.flatten()
+    if output is not None:
+        selected = returned[output]
+    else:
+        selected = returned[0] if isinstance(returned, tuple | list) else returned
+        if isinstance(selected, dict):
+            selected = selected.get("actions", selected.get("action"))
+    if not isinstance(selected, torch.Tensor):
+        raise TypeError(
+            "it returns no tensor of actions" if output is None else "it returns no tensor"
+        )
+    return selected.flatten()
 
 
 class _ModulePerEpisode:
     """Runs a separate copy of a module for each episode, seeded by that episode's case."""
 
-    def __init__(self, data: bytes, shape: tuple[int, ...], seeds: Array) -> None:
-        self._data, self._shape, self._noise = data, shape, EpisodeNoise(seeds)
+    def __init__(self, data: bytes, signature: Signature, seeds: Array) -> None:
+        self._data, self._signature, self._noise = data, signature, EpisodeNoise(seeds)
         self._modules: dict[int, Any] = {}
 
     def __call__(self, rows: Array, feeds: Arrays) -> Array:
@@ -146,8 +174,8 @@ class _ModulePerEpisode:
                 if row not in self._modules:
                     self._modules[row] = load_module(self._data)
                 try:
-                    returned = self._modules[row](observation.reshape(self._shape).clone())
+                    output = call_module(self._modules[row], self._signature, observation.clone())
                 except (RuntimeError, torch.jit.Error) as error:
                     raise RuntimeError(error_cause(error)) from error
-                actions.append(extract_action(returned).numpy())
+                actions.append(output.numpy())
         return np.array(actions)

@@ -16,7 +16,7 @@ from policyfuzz_services.agent.conversion import (
     rsl_rl_config,
     vec_normalize_search,
 )
-from policyfuzz_services.agent.conversion.policy_source import HUB
+from policyfuzz_services.agent.conversion.policy_source import HUB, NO_PIPELINE
 from policyfuzz_services.agent.conversion.policy_source import PolicySource as PolicySource
 from policyfuzz_services.agent.conversion.rsl_rl_config import CONFIG_FILE, RunConfig
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
@@ -28,6 +28,8 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import PCLA_PREFIX, EnvironmentSpec, looks_like_code
 from policyfuzz_services.robot.spec import ROBOT
 from policyfuzz_services.runtime.files import bundled_agents
+
+_NETWORK_FORMATS = (formats.ONNX, formats.TORCHSCRIPT)
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,10 @@ def apply_robot_metadata(
     path, is_robot = located.path, env.name == ROBOT
     if not (is_robot and env.robot and path and formats.detect_format(path) == formats.ONNX):
         return env, []
-    from policyfuzz_services.agent.conversion.onnx_file import fill_robot_from_file
+    from policyfuzz_services.agent.conversion.onnx_file import add_time_group, fill_robot_from_file
 
     robot, notices = fill_robot_from_file(env.robot, path, policy, describe)
-    return env.replace(robot=robot), notices
+    return env.replace(robot=add_time_group(robot, path, policy)), notices
 
 
 def convert(policy: PolicySource, trust_code: bool = False) -> Bundle:
@@ -109,6 +111,8 @@ def convert_located(
         raise SetupError(f"The key `onnx` is for an .onnx file, which {path} is not.")
     if policy.activation and file_format != formats.RSL_RL:
         raise SetupError(f"The key `activation` is for an rsl_rl checkpoint, which {path} is not.")
+    if (policy.inputs or policy.encoders) and file_format not in _NETWORK_FORMATS:
+        raise SetupError(NO_PIPELINE.format(path))
 
     config, has_statistics = RunConfig(), bool(policy.statistics or zoo_record.statistics)
     if file_format == formats.SB3_CHECKPOINT:
@@ -123,21 +127,11 @@ def convert_located(
 
         config = rsl_rl_config.read_checkpoint_config(path, policy.ignore)
         bundle, notices = read_rsl_rl(path, policy, config, target.spaces if target else None)
-    elif file_format == formats.TORCHSCRIPT:
-        if not trust_code:
-            raise SetupError(
-                f"{path} is {file_format}, which holds code; pass --trust-code if you trust the "
-                "file. Or export the policy to ONNX, or load it in a Python function of your own."
-            )
-        from policyfuzz_services.agent.conversion.torchscript import read_torchscript
+    elif file_format in _NETWORK_FORMATS:
+        from policyfuzz_services.agent.conversion.networks import read_networks
 
         config = rsl_rl_config.read_export_config(path, policy.ignore)
-        bundle, notices = read_torchscript(path, policy, target, has_statistics)
-    elif file_format == formats.ONNX:
-        from policyfuzz_services.agent.conversion.onnx_file import read_onnx
-
-        config = rsl_rl_config.read_export_config(path, policy.ignore)
-        bundle, notices = read_onnx(path, policy, target, has_statistics)
+        bundle, notices = read_networks(path, policy, trust_code, target, has_statistics)
     else:
         bundle = Bundle.from_bytes(path.read_bytes(), str(path))
         if (function := bundle.description.function) and not trust_code:

@@ -9,16 +9,21 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
-from policyfuzz_services.agent.graph import Graph, RowByRowNetwork
+from policyfuzz_services.agent.graph import Graph, RowByRowNetwork, Shapes
 from policyfuzz_services.agent.graph_policy import BatchedNetwork
+from policyfuzz_services.agent.ports import STATE_PREFIX, Ports
 from policyfuzz_services.domain.batches import Array
 
-NewEpisode = Callable[[], Callable[[Array], Any]]
-"""A function that starts an episode of the source policy, and returns its `act` function."""
+NewEpisode = Callable[[], Callable[..., Any]]
+"""A function that starts an episode of the source policy, and returns its `act` function.
+
+That takes one array for each observation input of the graph, in their order.
+"""
 
 _EPISODE_LENGTHS = (300, 40, 300)
 _TOLERANCE = 1e-3
+# A time index is tried with whole numbers below this, which any table of frames has.
+_TRIED_INDICES = 8
 
 
 def first_differing_step(model: bytes, output: str, new_episode: NewEpisode) -> int | None:
@@ -27,18 +32,24 @@ def first_differing_step(model: bytes, output: str, new_episode: NewEpisode) -> 
     The graph runs a few episodes of random observations as a batch, and the source runs each alone.
     """
     graph = Graph(model)
-    (name,) = (name for name in graph.shapes if not name.startswith(STATE_PREFIX))
+    names = [name for name in graph.shapes if not name.startswith(STATE_PREFIX)]
     tiling = graph.choose_tiling(graph.shapes, len(_EPISODE_LENGTHS))
     network = BatchedNetwork(graph, tiling, output, len(_EPISODE_LENGTHS))
     sources, rng = [new_episode() for _ in _EPISODE_LENGTHS], np.random.default_rng(0)
-    observations = np.zeros((len(_EPISODE_LENGTHS), *graph.shapes[name]), graph.dtypes[name])
+    feeds = {
+        name: np.zeros((len(sources), *graph.shapes[name]), graph.dtypes[name]) for name in names
+    }
     for step in range(max(_EPISODE_LENGTHS)):
-        # Observations change smoothly, as in a real episode, so a memory has something to hold.
-        noise = rng.standard_normal(observations.shape)
-        observations = (0.8 * observations + 0.25 * noise).astype(observations.dtype)
+        for batch in feeds.values():
+            if len(names) > 1 and (batch.dtype.kind == "i" or batch[0].size == 1):
+                batch[...] = rng.integers(_TRIED_INDICES, size=batch.shape)
+            else:
+                # Observations change smoothly, as in an episode, so a memory has something to hold.
+                batch[...] = 0.8 * batch + 0.25 * rng.standard_normal(batch.shape)
         rows = np.flatnonzero(np.array(_EPISODE_LENGTHS) > step)
-        actions = network(rows, {name: observations[rows]}).reshape(len(rows), -1)
-        expected = np.array([np.ravel(sources[row](observations[row].copy())) for row in rows])
+        actions = network(rows, {name: feeds[name][rows] for name in names}).reshape(len(rows), -1)
+        seen = {row: [feeds[name][row].copy() for name in names] for row in rows}
+        expected = np.array([np.ravel(sources[row](*seen[row])) for row in rows])
         allowed = _TOLERANCE * max(1.0, np.abs(expected).max())
         if actions.shape != expected.shape or not (np.abs(actions - expected) <= allowed).all():
             return step
@@ -55,21 +66,33 @@ def add_batch_axis(model: onnx.ModelProto, ports: Ports) -> bytes | None:
     observed = [name for name in inputs if name not in weights and name not in ports.state]
     if len(observed) != 1 or ports.constants or not ports.action:
         return None
-    name, action = observed[0], ports.action
-    first, *shape = inputs[name] or [0]
+    first, *shape = inputs[observed[0]] or [0]
     if not (shape and all(shape)) or first > 1 or not (first == 1 or ports.state):
         return None
+    return batch_inputs(model, ports, {observed[0]: tuple(shape)})
+
+
+def batch_inputs(model: onnx.ModelProto, ports: Ports, shapes: Shapes) -> bytes | None:
+    """Returns the serialised graph with a free batch axis before each of the inputs' `shapes`.
+
+    The result is None if the graph has constants, or would act differently with that axis.
+    """
+    if ports.constants:
+        return None
+    action = str(ports.action)
     original = Graph(model.SerializeToString(), [action, *ports.state.values()])
 
-    def new_episode() -> Callable[[Array], Array]:
+    def new_episode() -> Callable[..., Array]:
         """Starts an episode of the original graph, and returns its `act` function."""
-        network = RowByRowNetwork(original, ports, action, {name: tuple(shape)}, 1)
-        return lambda observation: network(np.arange(1), {name: observation[None]})
+        network = RowByRowNetwork(original, ports, action, shapes, 1)
+        return lambda *seen: network(
+            np.arange(1), {name: each[None] for name, each in zip(shapes, seen, strict=True)}
+        )
 
     for free_reshapes in (False, True):
         # ONNX Runtime has no base class for its errors, and any means that this form is wrong.
         with suppress(Exception):
-            graph = _rewrite_with_batch_axis(model, name, ports, free_reshapes)
+            graph = _rewrite_with_batch_axis(model, shapes, ports, free_reshapes)
             if first_differing_step(graph, action, new_episode) is None:
                 return graph
     return None
@@ -81,13 +104,13 @@ def _axis_sizes(value: onnx.ValueInfoProto) -> list[int]:
 
 
 def _rewrite_with_batch_axis(
-    model: onnx.ModelProto, name: str, ports: Ports, free_reshapes: bool
+    model: onnx.ModelProto, shapes: Shapes, ports: Ports, free_reshapes: bool
 ) -> bytes:
-    """Returns a serialised copy of the model with a batch axis on the input `name` and states."""
+    """Returns a serialised copy of the model with a batch axis on the inputs and the states."""
     model = copy.deepcopy(model)
     graph = model.graph
     declared = {value.name: value for value in graph.input}
-    inputs = [_batched_input(name, declared[name], _axis_sizes(declared[name])[1:])]
+    inputs = [_batched_input(name, declared[name], list(shape)) for name, shape in shapes.items()]
     before, after = [], []
     outputs = [helper.make_empty_tensor_value_info(str(ports.action))]
     for index, (state, output) in enumerate(ports.state.items()):

@@ -15,8 +15,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from policyfuzz_services.agent.bundle import STATE_PREFIX, Ports
 from policyfuzz_services.agent.graph_policy import default_output
+from policyfuzz_services.agent.ports import STATE_PREFIX, Ports
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
@@ -130,12 +130,7 @@ def find_ports(
 
     `spaces` is called only if the graph alone leaves something open.
     """
-    _refuse_unknown([*stated.inputs, *stated.state, *stated.constants], graph.inputs, "input", path)
-    named = [*stated.state.values(), *filter(None, [stated.action])]
-    _refuse_unknown(named, graph.outputs, "output", path)
-    ports = stated
-    if len(Ports().observation_inputs(graph.inputs)) > 1:
-        ports = _infer_state_ports(graph, stated, spaces())
+    ports = find_state(graph, stated, spaces, path)
     taken = [
         *(name for name in ports.state.values() if name.lower() not in _ACTION_NAMES),
         *(f"next_{name}" for name in graph.inputs if name.startswith(STATE_PREFIX)),
@@ -143,6 +138,18 @@ def find_ports(
     outputs = [name for name in graph.outputs if name not in taken] or taken
     action = stated.action or _choose_action_output(graph, outputs, spaces, path)
     return ports.replace(action=action)
+
+
+def find_state(
+    graph: GraphStructure, stated: Ports, spaces: Callable[[], Spaces | None], path: Path
+) -> Ports:
+    """Checks the names in the stated ports, and completes them with the recurrent state."""
+    _refuse_unknown([*stated.inputs, *stated.state, *stated.constants], graph.inputs, "input", path)
+    named = [*stated.state.values(), *filter(None, [stated.action])]
+    _refuse_unknown(named, graph.outputs, "output", path)
+    if len(Ports().observation_inputs(graph.inputs)) > 1:
+        return _infer_state_ports(graph, stated, spaces())
+    return stated
 
 
 def are_default_ports(ports: Ports, graph: GraphStructure) -> bool:

@@ -1,22 +1,26 @@
 """The keys under `agent` and `validator` in a campaign file, with which a user states a policy."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from policyfuzz_services.agent.bundle import Bundle, Ports
-from policyfuzz_services.agent.conversion.formats import require_model_file
+from policyfuzz_services.agent.bundle import Bundle
+from policyfuzz_services.agent.conversion.formats import BUNDLE, require_model_file
 from policyfuzz_services.agent.conversion.vec_normalize import NormStats
+from policyfuzz_services.agent.pipeline import MAX_ENCODERS, Inputs
+from policyfuzz_services.agent.ports import Ports
 from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Count, Model
+from policyfuzz_services.domain.model import Count, Model, omitted_unless_set
 from policyfuzz_services.domain.spec import NO_POLICY, WrapperSpec, looks_like_code
 from policyfuzz_services.runtime.files import bundled_agents, resolve_in_folder
 from policyfuzz_services.runtime.user_code import anchor_code_name
 
 HUB = "hf:"
 NO_STATISTICS = "none"
+NO_PIPELINE = "`inputs` and `encoders` are for an ONNX or TorchScript file, which {} is not."
 
 _NOT_A_PATH = (HUB, spec.LIVE_PREFIX, spec.PCLA_PREFIX)
 
@@ -28,11 +32,39 @@ def _statistics_name(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-class PolicySource(Model):
-    """A policy as a user names it. What is unset is taken from the files beside a checkpoint."""
+class _NamedFile(Model):
+    """The base class of keys with a `source`, which users may write as that source alone."""
 
     source: str = Field(min_length=1)
     """The file, folder or name."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_bare_source(cls, value: Any) -> Any:
+        """Reads a bare name or path as `{source: NAME}`."""
+        return {"source": str(value)} if isinstance(value, str | Path) else value
+
+    @field_validator("source", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        """Accepts a `Path` where the model holds text."""
+        return str(value) if isinstance(value, Path) else value
+
+
+class EncoderSource(_NamedFile):
+    """An encoder or estimator in an ONNX or TorchScript file, whose output feeds the actor."""
+
+    inputs: Inputs = omitted_unless_set({})
+    """What feeds it, like the actor's `inputs`."""
+    output: int | str | None = None
+    """The name or position of its output, if it has several."""
+    onnx: Ports | None = None
+    """Its recurrent `state` and `constants`, like the actor's."""
+
+
+class PolicySource(_NamedFile):
+    """A policy as a user names it. What is unset is taken from the files beside a checkpoint."""
+
     statistics: Annotated[str | None, BeforeValidator(_statistics_name)] = None
     """A VecNormalize file, or `none`. By default it is searched for."""
     frame_stack: Count | None = Field(default=None, le=256)
@@ -53,28 +85,27 @@ class PolicySource(Model):
     """
     ignore: list[str] = Field(default_factory=list)
     """Keys of its `agent.yaml`, checkpoint or ONNX metadata to neither use nor check."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand_bare_source(cls, value: Any) -> Any:
-        """Reads a bare name or path as `{source: NAME}`."""
-        return {"source": str(value)} if isinstance(value, str | Path) else value
-
-    @field_validator("source", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        """Accepts a `Path` where the model holds text."""
-        return str(value) if isinstance(value, Path) else value
+    inputs: Inputs = omitted_unless_set({})
+    """The observation groups and encoders that are joined, in order, into the network's input; or
+    such a list for each input, by its name. By default inputs are matched by name, or by size.
+    """
+    encoders: dict[Annotated[str, Field(min_length=1)], EncoderSource] = omitted_unless_set(
+        {}, max_length=MAX_ENCODERS
+    )
+    """Networks that run before the actor, in this order, by name: each a file, or its keys."""
 
     @property
     def changes_bundle(self) -> bool:
         """Whether any key is set that makes the bundle differ from the source's own."""
-        return bool(self.statistics or self.frame_stack or self.rescale_actions or self.onnx)
+        keys = (self.statistics, self.frame_stack, self.rescale_actions, self.onnx)
+        return any(keys) or bool(self.inputs or self.encoders)
 
     def apply_to(self, bundle: Bundle) -> Bundle:
         """Returns the bundle with the stated statistics, frame stack and action rescaling added."""
         if self.onnx and bundle.description.algorithm != "ONNX":
             raise SetupError(f"The key `onnx` is for an .onnx file, which {self.source} is not.")
+        if (self.inputs or self.encoders) and not bundle.description.pipeline:
+            raise SetupError(NO_PIPELINE.format(self.source))
         has_file = self.statistics not in (None, "", NO_STATISTICS)
         if not bundle.has_network and (has_file or self.frame_stack or self.rescale_actions):
             raise SetupError(
@@ -100,12 +131,19 @@ class PolicySource(Model):
                 source = resolve_in_folder(folder, source)
         wrappers = self.wrappers and anchor_wrappers(self.wrappers, folder)
         resolved = self.replace(source=source, wrappers=wrappers)
+        if self.encoders:
+            encoders = {
+                name: encoder.replace(source=resolve_in_folder(folder, encoder.source))
+                for name, encoder in self.encoders.items()
+            }
+            resolved = resolved.replace(encoders=encoders)
         return resolved.with_statistics(self.statistics, folder)
 
     def set_up_like(self, other: "PolicySource | None") -> "PolicySource":
         """Returns a copy whose unset keys are taken from `other`, a checkpoint of the same agent.
 
         A statistics file belongs to one checkpoint, so it is taken only from the same source.
+        So do encoders, for which files of the same names beside this source are taken.
         """
         if other is None:
             return self
@@ -114,7 +152,33 @@ class PolicySource(Model):
             keys.discard("statistics")
         elif not self.statistics:
             keys.add("statistics")
-        return self.replace(**{key: getattr(other, key) for key in keys})
+        if self.source.lower().endswith(BUNDLE):
+            keys -= {"inputs", "encoders"}
+        inherited = {key: getattr(other, key) for key in keys}
+        if "encoders" in keys and other.source != self.source:
+            inherited["encoders"] = {
+                name: encoder.replace(source=self._own_encoder_file(encoder, other))
+                for name, encoder in other.encoders.items()
+            }
+        return self.replace(**inherited)
+
+    def _own_encoder_file(self, encoder: EncoderSource, owner: "PolicySource") -> str:
+        """Returns the file beside this source that stands for an encoder of another checkpoint.
+
+        Checkpoints lie in folders of their own, or are numbered, as body_800 and encoder_800.
+        """
+        theirs, old, new = Path(encoder.source), Path(owner.source), Path(self.source)
+        stem = theirs.stem
+        labels = [re.search(r"[_-][^_-]+$", path.stem) for path in (old, new)]
+        if labels[0] and labels[1] and stem.endswith(labels[0][0]):
+            stem = stem.removesuffix(labels[0][0]) + labels[1][0]
+        own = new.with_name(stem + theirs.suffix)
+        if not own.is_file() or own.resolve() == theirs.resolve():
+            raise SetupError(
+                f"{theirs} is the encoder of {old.name}, and {new} needs its own; put each "
+                f"checkpoint in a folder with its own {theirs.name}."
+            )
+        return str(own)
 
     def with_statistics(self, stated: Any, folder: Path) -> "PolicySource":
         """Returns a copy with the stated statistics: `none`, or a path that starts at `folder`."""

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from stable_baselines3.common import distributions, vec_env
 from stable_baselines3.common.policies import BasePolicy
 
-from policyfuzz_services.agent.bundle import NOISE_INPUT, STATE_PREFIX, Bundle, BundleDescription
+from policyfuzz_services.agent.bundle import Bundle, BundleDescription
 from policyfuzz_services.agent.conversion.formats import refuse_on_error
 from policyfuzz_services.agent.conversion.sb3_checkpoint import Checkpoint, numeric_settings
 from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
@@ -22,6 +22,7 @@ from policyfuzz_services.agent.conversion.torch_export import export_onnx
 from policyfuzz_services.agent.conversion.vec_normalize import NormStats
 from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.agent.notices import WRAPPERS_LOST, WRAPPERS_MISSING
+from policyfuzz_services.agent.ports import NOISE_INPUT, STATE_PREFIX
 from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gym_compat import spaces_from_gymnasium

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from policyfuzz_services.agent.bundle import STATE_PREFIX, Bundle, BundleDescription
+from policyfuzz_services.agent.bundle import Bundle, BundleDescription
 from policyfuzz_services.agent.conversion.onnx_batching import NewEpisode, first_differing_step
+from policyfuzz_services.agent.ports import STATE_PREFIX
 from policyfuzz_services.agent.torchscript_policy import error_cause
 from policyfuzz_services.domain.spaces import OBSERVATION
 

@@ -4,8 +4,8 @@ State is found by what a call writes, in buffers and plain attributes. It starts
 reset_memory() or reset(), or else as saved. A module that cannot be converted is bundled as it is.
 """
 
-import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import onnx
 import torch
 from torch.utils import _pytree as trees
 
-from policyfuzz_services.agent import torchscript_policy
 from policyfuzz_services.agent.bundle import (
     INPUT_SHAPE,
     TORCHSCRIPT_FILE,
@@ -24,60 +23,121 @@ from policyfuzz_services.agent.bundle import (
     BundleDescription,
 )
 from policyfuzz_services.agent.conversion import torch_export
-from policyfuzz_services.agent.conversion.formats import EXPORT_ADVICE
 from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure
-from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion.pipeline_builder import ConvertedStage, PipelineBuilder
+from policyfuzz_services.agent.conversion.policy_source import EncoderSource, PolicySource
 from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
 from policyfuzz_services.agent.conversion.torch_export import NO_DISTRIBUTION, NotConvertibleError
+from policyfuzz_services.agent.conversion.torchscript_arguments import (
+    ArgumentFinder,
+    ArgumentsError,
+    ModuleCall,
+)
+from policyfuzz_services.agent.conversion.torchscript_file import TorchScriptFile
 from policyfuzz_services.agent.conversion.vec_normalize_search import check_unused_statistics
 from policyfuzz_services.agent.notices import RUNS_UNCONVERTED
-from policyfuzz_services.agent.torchscript_policy import error_cause, extract_action
+from policyfuzz_services.agent.pipeline import Argument, Signature, Stage
+from policyfuzz_services.agent.ports import Ports
+from policyfuzz_services.agent.torchscript_policy import call_module
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
-
-_MAX_GUESSED_SIZE, _SETTLING_STEPS = 128, 4
-_PROBES, _HUGE = 32, 100
+from policyfuzz_services.domain.spaces import OBSERVATION
 
 
 def read_torchscript(
-    path: Path, policy: PolicySource, target: TargetEnvironment | None, has_statistics: bool
+    path: Path,
+    policy: PolicySource,
+    target: TargetEnvironment | None,
+    has_statistics: bool,
+    builder: PipelineBuilder,
 ) -> tuple[Bundle, list[Notice]]:
     """Converts a TorchScript file into a bundle, or bundles it unconverted with a notice.
 
     `has_statistics` says that normalisation statistics are named or recorded for the policy.
+    `builder` holds its encoders.
     """
-    source, spaces = _TorchScriptFile(path), target.spaces if target else None
-    size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
-    shape, notices, graph = source.find_input_shape(size), [], None
-    try:
-        bundle = _convert_to_graph(source, shape)
-        graph = GraphStructure(onnx.load_from_string(bundle.graph).graph)
-    except NotConvertibleError as error:
-        notices.append(RUNS_UNCONVERTED(policy=path.name, reason=error))
-        description = BundleDescription(
-            algorithm="TorchScript", function=UNCONVERTED, deterministic_because=NO_DISTRIBUTION
-        )
-        data = np.frombuffer(source.data, np.uint8)
-        bundle = Bundle(description, arrays={TORCHSCRIPT_FILE: data, INPUT_SHAPE: np.array(shape)})
+    source = TorchScriptFile(path)
+    description = BundleDescription(algorithm="TorchScript", deterministic_because=NO_DISTRIBUTION)
+    if call := _find_pipeline_call(source, policy, builder):
+        signature, actor = call.signature, _convert_stage(source, call)
+        bundle, notices = builder.finish(actor, description)
+        model = b"" if actor.stage.signature else actor.network
+    else:
+        spaces = target.spaces if target else None
+        size = spaces.observations[0].size * (policy.frame_stack or 1) if spaces else None
+        shape = source.find_input_shape(size)
+        signature = Signature(arguments=[Argument(shape=shape)])
+        model, notices = _try_conversion(source, signature)
+        bundle = Bundle(description, model)
+        if not model:
+            data = np.frombuffer(source.data, np.uint8)
+            arrays = {TORCHSCRIPT_FILE: data, INPUT_SHAPE: np.array(shape)}
+            bundle = Bundle(description.replace(function=UNCONVERTED), arrays=arrays)
+    graph = GraphStructure(onnx.load_from_string(model).graph) if model else None
     if not has_statistics:
         is_built_in = graph.has_constant if graph else lambda _: False
-        notices += check_unused_statistics(path, shape[-1:], is_built_in)
+        notices += check_unused_statistics(path, signature.sizes, is_built_in)
     if target and policy.rescale_actions is None and (doubts := target.check_tanh(path.name)):
-        has_tanh = graph.ends_in_tanh(torch_export.ACTION) if graph else source.saturates(shape)
+        has_tanh = graph.ends_in_tanh(torch_export.ACTION) if graph else source.saturates(signature)
         if has_tanh:
             notices += doubts
     return bundle, notices
 
 
-def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bundle:
+def convert_torchscript_encoder(
+    path: Path, encoder: EncoderSource, builder: PipelineBuilder
+) -> ConvertedStage:
+    """Converts the module of an encoder into a stage of the pipeline."""
+    source = TorchScriptFile(path)
+    finder = ArgumentFinder(path, source.load, builder, is_actor=False, output=encoder.output)
+    return _convert_stage(source, finder.find_call(encoder.inputs))
+
+
+def _find_pipeline_call(
+    source: TorchScriptFile, policy: PolicySource, builder: PipelineBuilder
+) -> ModuleCall | None:
+    """Returns how the actor is called, or None if it simply takes the one flat observation."""
+    finder = ArgumentFinder(source.path, source.load, builder, is_actor=True)
+    if builder.is_required or len(finder.required) > 1:
+        return finder.find_call(policy.inputs)
+    if builder.plain_history:
+        # A module that fits in no shape is refused later, with the size that it takes.
+        with suppress(ArgumentsError):
+            call = finder.find_call({})
+            return call if call.feed.shape != call.signature.arguments[0].shape[-1:] else None
+    return None
+
+
+def _convert_stage(source: TorchScriptFile, call: ModuleCall) -> ConvertedStage:
+    """Returns a module as a stage: as a graph if it has one, and else as it is."""
+    model, notices = _try_conversion(source, call.signature)
+    stage = Stage(
+        feeds={OBSERVATION: call.feed},
+        ports=Ports(action=torch_export.ACTION),
+        signature=None if model else call.signature,
+    )
+    orders = {OBSERVATION: call.order}
+    return ConvertedStage(stage, model or source.data, orders, call.output_size, notices)
+
+
+def _try_conversion(source: TorchScriptFile, signature: Signature) -> tuple[bytes, list[Notice]]:
+    """Returns the module's graph; or no bytes, and a notice that says why it has none."""
+    try:
+        return _convert_to_graph(source, signature).graph, []
+    except NotConvertibleError as error:
+        return b"", [RUNS_UNCONVERTED(policy=source.path.name, reason=error)]
+
+
+def _convert_to_graph(source: TorchScriptFile, signature: Signature) -> Bundle:
     """Converts a module into a graph that takes and returns the module's inner state.
 
     The first state input is a flag that is 0 in an episode's first step.
     """
+    if any(argument.kind == "int" for argument in signature.arguments):
+        raise NotConvertibleError("it takes a Python integer")
     try:
         with torch.no_grad():
-            (before, after, later), written = source.probe_state(shape)
+            (before, after, later), written = source.probe_state(signature)
     except (RuntimeError, torch.jit.Error) as error:
         raise NotConvertibleError("it fails on random observations") from error
     steady = {name for name in after if _are_equal(before[name], after[name])}
@@ -94,7 +154,7 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
         module = source.fresh_module()
         for name in names:
             setattr(*_resolve_attribute(module, name), values[name])
-        action = extract_action(module(observation.reshape(shape)))
+        action = call_module(module, signature, observation)
         state = {name: getattr(*_resolve_attribute(module, name)) for name in carried}
         return [action, *trees.tree_leaves(state)]
 
@@ -121,117 +181,14 @@ def _convert_to_graph(source: "_TorchScriptFile", shape: tuple[int, ...]) -> Bun
         """Starts an episode of the original module, and returns its `act` function."""
         module = source.fresh_module()
         return lambda observation: (
-            extract_action(module(torch.from_numpy(observation).reshape(shape))).detach().numpy()
+            call_module(module, signature, torch.from_numpy(observation)).detach().numpy()
         )
 
     states = [torch.zeros(()), *map(torch.zeros_like, tensors)] if names else []
     source.preload(3)
     with torch.no_grad():
-        examples = [torch.zeros(shape[-1]), *states]
+        examples = [torch.zeros(sum(signature.sizes)), *states]
         return torch_export.export_step(step, examples, new_episode, "TorchScript")
-
-
-class _TorchScriptFile:
-    """A TorchScript file, from which independent copies of its module are loaded and probed."""
-
-    def __init__(self, path: Path) -> None:
-        """Reads the file and moves its code to the CPU, and refuses a file that does not load."""
-        self._path, self._spare = path, list[Any]()
-        try:
-            self.data = torchscript_policy.replace_gpu_with_cpu(path.read_bytes())
-            self._load()
-        except Exception as error:
-            raise SetupError(f"{path} is damaged ({error_cause(error):.200}).") from error
-
-    def preload(self, count: int) -> None:
-        """Loads `count` copies of the module in advance, since loading must not be traced."""
-        self._spare = [self._load() for _ in range(count)]
-
-    def fresh_module(self) -> Any:
-        """Returns a copy of the module that has never been called."""
-        return self._spare.pop() if self._spare else self._load()
-
-    def find_input_shape(self, size: int | None) -> tuple[int, ...]:
-        """Returns the first observation shape on which the module runs, trying `size` first.
-
-        The file does not record the shape. The preflight later compares it with the observation
-        terms.
-        """
-        module = self._load()
-        arguments = module.forward.schema.arguments
-        if len(arguments) > 2 and not arguments[2].has_default_value():
-            names = ", ".join(argument.name for argument in arguments[1:])
-            raise SetupError(f"{self._path} takes several arguments ({names}); {EXPORT_ADVICE}.")
-        widths = [tensor.shape[-1] for tensor in module.state_dict().values() if tensor.ndim]
-        # A history inside multiplies the size, and a size of 1 may be broadcast.
-        parts = [
-            width // count for width in widths[:4] for count in range(1, width) if not width % count
-        ]
-        sizes = dict.fromkeys([*filter(None, [size]), *parts, *range(2, _MAX_GUESSED_SIZE)])
-        problems = []
-        for shape in itertools.chain.from_iterable(((1, length), (length,)) for length in sizes):
-            try:
-                with torch.no_grad():
-                    # The module is loaded anew, since a failed call may spoil its state.
-                    extract_action(self._load()(torch.zeros(shape)))
-                return shape
-            except (RuntimeError, TypeError, IndexError, torch.jit.Error) as error:
-                problems.append(error_cause(error))
-        raise SetupError(
-            f"{self._path} runs on no flat observation of float32 ({problems[0]:.200}); "
-            f"{EXPORT_ADVICE}."
-        )
-
-    def probe_state(self, shape: tuple[int, ...]) -> tuple[list[dict[str, Any]], set[str]]:
-        """Runs the module on random observations, to find the attributes that hold its state.
-
-        Returns copies of its attributes at the start, after one step and after some more. Also
-        returns the names of those that were written, since a latch keeps its value until a rare
-        input.
-        """
-        module, generator = self._load(), torch.Generator().manual_seed(0)
-        # These tensors are kept alive, so that no later one gets the address of one of them.
-        first = _attribute_values(module)
-        marks = {name: _write_marks(value) for name, value in first.items()}
-        snapshots = [_clone_tensors(first)]
-        for count in (1, _SETTLING_STEPS):
-            for _ in range(count):
-                module(torch.randn(shape, generator=generator))
-            snapshots.append(_clone_tensors(_attribute_values(module)))
-        last = _attribute_values(module)
-        return snapshots, {name for name in last if _write_marks(last[name]) != marks[name]}
-
-    def saturates(self, shape: tuple[int, ...]) -> bool:
-        """Whether the module's actions reach 1 on huge observations but no more, like a tanh."""
-        module, generator = self._load(), torch.Generator().manual_seed(0)
-        probes = _HUGE * torch.randn((_PROBES, *shape), generator=generator)
-        try:
-            with torch.no_grad():
-                peak = max(extract_action(module(probe)).abs().max().item() for probe in probes)
-        except (RuntimeError, torch.jit.Error):
-            return False
-        return 0.999 < peak <= 1
-
-    def _load(self) -> Any:
-        """Loads a new copy of the module."""
-        return torchscript_policy.load_module(self.data)
-
-
-def _attribute_values(module: Any) -> dict[str, Any]:
-    """Returns the value of each attribute of a module but its parameters, by dotted path."""
-    attributes = torchscript_policy.module_attributes(module)
-    return {path: owner._c.getattr(name) for path, owner, name in attributes}
-
-
-def _clone_tensors(values: dict[str, Any]) -> Any:
-    """Returns a copy of nested values in which every tensor is cloned."""
-    return trees.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
-
-
-def _write_marks(value: Any) -> list[tuple[int, int]]:
-    """Returns each tensor's address and version, which change if it is replaced or written."""
-    tensors = filter(torch.is_tensor, trees.tree_leaves(value))
-    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]
 
 
 def _resolve_attribute(module: Any, name: str) -> tuple[Any, str]:

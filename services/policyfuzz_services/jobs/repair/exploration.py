@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from scipy.optimize import brentq
 
-from policyfuzz_services.agent.bundle import NOISE_INPUT, Bundle
+from policyfuzz_services.agent.bundle import Bundle
 from policyfuzz_services.agent.conversion.sb3_export import Actor, trace_actor
+from policyfuzz_services.agent.ports import NOISE_INPUT
 from policyfuzz_services.agent.preprocessing import Preprocessor
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.records import Trajectories
