@@ -210,9 +210,11 @@ BALL = '<body pos="0 0 .3"><freejoint/><geom size=".1"/></body>'
 @pytest.mark.parametrize("more", ["", BLOCKS, BLOCKS + BALL])
 def test_contacts_are_counted_as_in_a_plain_loop(tmp_path, more):
     packed, settings = solid_quadruped(tmp_path, more), RobotSpec(**SETTINGS)
-    robot = RobotModel(compile_scene(packed, False, False).model, settings, 0)
+    robot = RobotModel(compile_scene(packed, settings).model, settings, 0)
     counters = ContactCounters(robot, ["ground_contacts + body_contacts"])
-    model = RobotModel(compile_scene(packed, False, False, len(counters)).model, settings, 0).model
+    model = RobotModel(
+        compile_scene(packed, settings, counters=len(counters)).model, settings, 0
+    ).model
     counters.attach(model)
     data, rng, seen = mujoco.MjData(model), np.random.default_rng(0), set()
     # A shin ends in its foot, so the two count as one.

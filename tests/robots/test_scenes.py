@@ -9,6 +9,7 @@ from policyfuzz_services.agent.bundle import validate_upload
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.packing import MAIN_FILE, pack_scene
+from policyfuzz_services.robot.spec import RobotSpec
 
 WEDGE = "v 0 0 0\nv {0} 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
 FILES = {
@@ -43,7 +44,7 @@ def test_a_packed_scene_compiles_to_the_same_model_anywhere(tmp_path):
     assert packed == pack_scene(written(tmp_path / "b", FILES))
     for folder in "ab":
         (tmp_path / folder).rename(tmp_path / f"moved-{folder}")
-    actual = compile_scene(packed, False, False).model
+    actual = compile_scene(packed, RobotSpec()).model
     assert actual.names == expected.names
     np.testing.assert_array_equal(actual.mesh_vert, expected.mesh_vert)
     np.testing.assert_array_equal(actual.body_mass, expected.body_mass)
@@ -53,7 +54,7 @@ def test_a_path_may_lead_through_a_folder_that_does_not_exist(tmp_path):
     scene = '<mujoco><compiler meshdir="gone"/><asset><mesh file="../a.obj"/></asset></mujoco>'
     file = written(tmp_path, {"scene.xml": scene, "a.obj": WEDGE.format(2)})
     expected = mujoco.MjModel.from_xml_path(str(file))
-    actual = compile_scene(pack_scene(file), False, False).model
+    actual = compile_scene(pack_scene(file), RobotSpec()).model
     np.testing.assert_array_equal(actual.mesh_vert, expected.mesh_vert)
 
 
@@ -63,8 +64,52 @@ def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
     spare = file.with_name("spare")
     (file.parent / "arm/tip.obj").rename(spare / "tip.obj")
     assert pack_scene(file, spare) == expected
-    with pytest.raises(SetupError, match=r"nor is tip\.obj in .*meshes"):
-        pack_scene(file, file.with_name("meshes"))
+    with pytest.raises(SetupError, match=r"tip\.obj is missing, and 'arm-tip' collides"):
+        compile_scene(pack_scene(file, file.with_name("meshes")), RobotSpec(floor=False))
+
+
+DRESSED = """<mujoco><compiler {compiler}/>
+    <default><default class="look"><geom type="mesh" contype="0" conaffinity="0" group="2"/>
+    </default></default>
+    <asset><mesh file="a.obj" scale=".001 .001 .001"/><texture type="2d" file="skin.png"/>
+    <material name="skin" texture="skin"/></asset>
+    <worldbody><geom class="look" mesh="a"/><body name="trunk"><freejoint/>
+    <geom name="hidden" size=".1" group="3"/><geom class="look" mesh="a" material="skin" {geom}/>
+    <body name="link"><joint name="j"/><inertial pos="0 0 0" mass="3" diaginertia=".05 .1 .13"/>
+    <geom class="look" mesh="a"/></body></body></worldbody></mujoco>"""
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n"
+
+
+@pytest.mark.parametrize("files", [{}, {"a.obj": LFS_POINTER, "skin.png": LFS_POINTER}])
+@pytest.mark.parametrize(
+    ("compiler", "geom"), [("", 'density="0"'), ("", 'mass="0"'), ('inertiagrouprange="3 3"', "")]
+)
+def test_missing_visuals_change_no_mass_and_every_link_stays_visible(
+    tmp_path, files, compiler, geom
+):
+    file = written(tmp_path, {"scene.xml": DRESSED.format(compiler=compiler, geom=geom), **files})
+    scene = compile_scene(pack_scene(file), RobotSpec())
+    model = scene.model
+    np.testing.assert_allclose(model.body_mass, [0, 4 / 3 * np.pi, 3])
+    np.testing.assert_allclose(model.body_inertia[2], [0.05, 0.1, 0.13])
+    assert set(model.geom_bodyid[model.geom_group < 3]) == {0, 1, 2}
+    np.testing.assert_allclose(model.geom_size[-1], [0.3, 0.2, 0.1])
+    assert "meshes-dropped" in [notice.code for notice in scene.notices]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "geom", "cause"),
+    [
+        ("", "", "'trunk' takes its mass"),
+        ('inertiafromgeom="true"', 'mass="0"', "'link' takes its mass"),
+        ("", 'mass="0" conaffinity="1"', "'trunk' collides"),
+    ],
+)
+def test_a_missing_mesh_that_the_physics_needs_is_refused(tmp_path, compiler, geom, cause):
+    text = DRESSED.format(compiler=compiler, geom=geom)
+    file = written(tmp_path, {"scene.xml": text, "a.obj": LFS_POINTER})
+    with pytest.raises(SetupError, match=f"a.obj .*LFS pointer, and {cause}.*git lfs pull"):
+        compile_scene(pack_scene(file), RobotSpec())
 
 
 @pytest.mark.parametrize(
@@ -72,10 +117,10 @@ def test_only_a_missing_mesh_is_taken_from_the_folder_of_assets(tmp_path):
     [
         ('<mujoco><include file="scene.xml"/></mujoco>', "includes itself"),
         (
-            '<mujoco><asset><mesh file="gone.stl"/></asset></mujoco>',
-            "no mesh file .*gone.stl; .*assets",
+            '<mujoco><asset><hfield file="gone.png"/></asset></mujoco>',
+            "gone.png is missing; .*assets",
         ),
-        ('<robot name="it"/>', "URDF"),
+        ('<sdf version="1.7"/>', "neither MJCF nor URDF"),
         ("<mujoco>\n<body></mujoco>", "line 2"),
         ('<mujoco><extension><plugin plugin="mujoco.pid"/></extension></mujoco>', "plug-in"),
     ],
@@ -104,6 +149,6 @@ def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
         MAIN_FILE: np.frombuffer(text.encode(), np.uint8),
         "asset-0.stl": np.zeros(1, np.uint8),
     }
-    for use in (validate_upload, lambda data: compile_scene(data, False, False)):
+    for use in (validate_upload, lambda data: compile_scene(data, RobotSpec())):
         with pytest.raises(SetupError, match=r"outside itself|plug-in"):
             use(safetensors.numpy.save(files))

@@ -90,14 +90,36 @@ def uploaded_spec(file: Path, policy: str | None, campaigns: Campaigns) -> Campa
                 for o in stated.values()
             )
             keys["statistics"] = str(uploads.take(statistics, out_of_sight=is_apart))
+        if isinstance(encoders := keys.get("encoders"), dict):
+            listed = {name: _policy_keys(encoder) for name, encoder in encoders.items()}
+            keys["encoders"] = {
+                name: encoder | {"source": str(uploads.take(encoder.get("source")))}
+                for name, encoder in listed.items()
+            }
     env = document.get("env")
     robot = env.get("robot") if isinstance(env, dict) else None
-    if isinstance(robot, dict) and robot.get("scene"):
-        robot |= {"scene": str(uploads.take(robot["scene"])), "assets": str(folder)}
-        pack_scene(Path(robot["scene"]), folder, only_in=folder)
+    scene = _take_robot_files(robot, uploads, campaigns) if isinstance(robot, dict) else None
     uploads.refuse_unused_policies()
     spec = _read_setup(document, file.name).spec(campaigns.upload, campaigns.describe)
-    return _with_plain_names(spec)
+    return _with_plain_names(spec, scene)
+
+
+def _take_robot_files(
+    robot: dict[str, Any], uploads: "_Uploads", campaigns: Campaigns
+) -> str | None:
+    """Points a robot's keys at the uploads, stores its scene, and returns that file's name."""
+    robot.pop("assets", None)
+    if isinstance(motion := robot.get("motion"), str):
+        robot["motion"] = motion = {"file": motion}
+    if isinstance(motion, dict) and motion.get("file"):
+        motion["file"] = str(uploads.take(motion["file"]))
+    if not (stated := robot.pop("scene", None)):
+        return None
+    # Only the hash goes on, since packing it again would search for meshes outside the uploads.
+    scene = uploads.take(stated)
+    packed = pack_scene(scene, scene.parent, only_in=scene.parent)
+    robot["stored_scene"] = campaigns.upload(packed)
+    return scene.name
 
 
 def _start_campaign(folder: Path) -> str:
@@ -294,13 +316,15 @@ def _read_setup(document: dict[str, Any], name: str) -> Setup:
             raise SetupError(str(error).replace(str(file), name)) from error
 
 
-def _with_plain_names(spec: CampaignSpec) -> CampaignSpec:
+def _with_plain_names(spec: CampaignSpec, scene: str | None) -> CampaignSpec:
     """Returns the spec with file names in place of paths into the temporary upload folder."""
     for role in ROLES:
         if policy := getattr(spec, role):
             spec = spec.replace(**{role: _with_plain_source(policy)})
-    if (robot := spec.env.robot) and robot.scene:
-        robot = robot.replace(scene=Path(robot.scene).name, assets=None)
+    if robot := spec.env.robot:
+        robot = robot.replace(scene=scene)
+        if (motion := robot.motion) and motion.file:
+            robot = robot.replace(motion=motion.replace(file=Path(motion.file).name))
     return spec.replace(env=spec.env.replace(robot=robot))
 
 

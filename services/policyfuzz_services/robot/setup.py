@@ -13,6 +13,7 @@ from policyfuzz_services.robot.physics.kinds import needs_terrain
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.contacts import ContactCounters
 from policyfuzz_services.robot.scene.model import RobotModel
+from policyfuzz_services.robot.scene.stability import settle_stepping
 from policyfuzz_services.robot.scene.starts import StartOffsets
 from policyfuzz_services.robot.scene.terrain import buried_tile_notices
 from policyfuzz_services.robot.spec import RobotSpec
@@ -53,8 +54,12 @@ class RobotSetup:
 
         def build(counters: int) -> None:
             """Compiles the scene with so many contact counters, and sets up the model and task."""
-            self.scene = compile_scene(scene, has_terrain, reads_slip, counters, has_slope)
+            self.scene = compile_scene(scene, spec, has_terrain, reads_slip, counters, has_slope)
             self.robot = RobotModel(self.scene.model, spec, self.scene.added_actuators)
+            self.robot.notices += [
+                *self.scene.notices,
+                *settle_stepping(self.scene, self.robot, spec),
+            ]
             self.task = TASKS[spec.task_name](spec, self.robot, motion)
 
         build(counters=0)

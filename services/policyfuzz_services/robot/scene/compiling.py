@@ -1,4 +1,4 @@
-"""Compiles a packed scene, with the actuators, terrain and sensors that a campaign adds to it."""
+"""Compiles a packed scene, completed, and with the terrain and sensors that a campaign adds."""
 
 import functools
 from dataclasses import dataclass
@@ -8,10 +8,13 @@ import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.physics.mujoco_contacts import can_collide, is_ground
 from policyfuzz_services.robot.scene import terrain
+from policyfuzz_services.robot.scene.completion import Completion, SceneRequest
 from policyfuzz_services.robot.scene.contacts import add_counters
 from policyfuzz_services.robot.scene.packing import MAIN_FILE, unpack_scene
+from policyfuzz_services.robot.spec import RobotSpec
 
 CONTACT_SENSOR = "policyfuzz contact"
 _CONTACT_FIELDS = (mujoco.mjtConDataField.mjCONDATA_FOUND, mujoco.mjtConDataField.mjCONDATA_POS)
@@ -23,8 +26,13 @@ class Scene:
     """A compiled scene, and what was added to it. It is cached, so nobody may change its model."""
 
     model: Any
+    bare_joints: list[str]
+    """The joints that have no actuator in the file, and were given the last motors."""
     added_actuators: int
-    """How many actuators were added because the file has none."""
+    """How many motors were added beside actuators of the file. Only a name selects those."""
+    open_options: frozenset[str]
+    """Those of `timestep` and `integrator` that a file with no actuators leaves to MuJoCo."""
+    notices: list[Notice]
     feet: list[int]
     """The bodies that have a contact sensor, in the order of the last sensors."""
     own_mocaps: int
@@ -33,52 +41,66 @@ class Scene:
     has_slope: bool
 
 
-# The preflight tries many set-ups on one scene, and large meshes take seconds.
-@functools.lru_cache(maxsize=4)
 def compile_scene(
     packed: bytes,
-    with_terrain: bool,
-    with_contacts: bool,
+    robot: RobotSpec,
+    with_terrain: bool = False,
+    with_contacts: bool = False,
     counters: int = 0,
     with_slope: bool = False,
 ) -> Scene:
-    """Compiles a packed scene, adding terrain, foot sensors, counters or a slope on request."""
+    """Compiles a packed scene as a robot's keys complete it.
+
+    Terrain, foot sensors, contact counters and a slope are added on request.
+    """
+    return _compile(
+        packed, SceneRequest.of(robot), with_terrain, with_contacts, counters, with_slope
+    )
+
+
+# The preflight tries many set-ups on one scene, and large meshes take seconds.
+@functools.lru_cache(maxsize=4)
+def _compile(
+    packed: bytes,
+    request: SceneRequest,
+    with_terrain: bool,
+    with_contacts: bool,
+    counters: int,
+    with_slope: bool,
+) -> Scene:
+    """Does the work of `compile_scene`, once for each combination of its arguments."""
     files = unpack_scene(packed)
     try:
-        spec = mujoco.MjSpec.from_string(files.pop(MAIN_FILE).decode(), include=files)
-        spec.assets = files
-        plain = spec.compile()
+        completion = Completion(files.pop(MAIN_FILE), files, request)
+        spec, plain = completion.spec, completion.model
         # Now, since any change makes the spec forget the ids.
         bodies = {body.id: body for body in spec.bodies}
         geoms = {geom.id: geom for geom in spec.geoms}
-        added = _add_actuators(spec, plain)
         if with_slope:
             terrain.add_level_body(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
         add_counters(spec, counters)
         feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
-        is_changed = added or with_terrain or with_slope or feet or counters
+        is_changed = with_terrain or with_slope or feet or counters
         model = spec.compile() if is_changed else plain
         if with_slope:
             terrain.refer_to_level_body(model)
-        return Scene(model, added, feet, plain.nmocap, with_terrain, with_slope)
+        completion.set_appearance(model)
+        return Scene(
+            model=model,
+            bare_joints=completion.bare_joints,
+            added_actuators=len(completion.bare_joints) if completion.has_own_actuators else 0,
+            open_options=completion.open_options,
+            notices=completion.notices,
+            feet=feet,
+            own_mocaps=plain.nmocap,
+            has_terrain=with_terrain,
+            has_slope=with_slope,
+        )
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
         raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error
-
-
-def _add_actuators(spec: Any, model: Any) -> int:
-    """Adds a motor to every joint if the scene has no actuators, and returns their number.
-
-    A scene made from URDF has none.
-    """
-    if model.nu:
-        return 0
-    joints = [joint for joint in spec.joints if joint.name and int(joint.type) >= 2]
-    for joint in joints:
-        spec.add_actuator(target=joint.name, trntype=mujoco.mjtTrn.mjTRN_JOINT)
-    return len(joints)
 
 
 def _add_contact_sensors(spec: Any, model: Any, by_id: dict[int, Any]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Packs an MJCF scene with all that it includes into one file, which names nothing outside."""
+"""Packs an MJCF or URDF scene with its includes and assets into one self-contained file."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
+from xml.parsers import expat
 
 import numpy as np
 import safetensors.numpy
@@ -13,22 +14,27 @@ from safetensors import SafetensorError
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import SetupError, describe, size_limit_error
+from policyfuzz_services.robot.scene import mesh_files
+from policyfuzz_services.robot.scene.urdf import URDF_ROOT, clean_urdf, mesh_places
 
 MAIN_FILE = "scene.xml"
 _FOLDERS = ("assetdir", "meshdir", "texturedir")
 _NAMED_BY_FILE = ("mesh", "texture", "hfield", "skin")
 _PACKED_NAME = re.compile(rf"{re.escape(MAIN_FILE)}|asset-\d+(\.[a-z0-9]+)?")
 _MAX_INCLUDES = 200
+_LFS_POINTER = b"version https://git-lfs"
+_PLAIN_TEXTURE = {"builtin": "flat", "rgb1": "0.7 0.7 0.7", "width": "8", "height": "8"}
 # MuJoCo's parser allows `--` in a comment, and space before the declaration.
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
 
 def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = None) -> bytes:
-    """Returns an MJCF scene with all its includes and assets as the bytes of one file.
+    """Returns an MJCF or URDF scene with all its includes and assets as the bytes of one file.
 
     The same files give the same bytes, wherever they lie. A mesh or texture that is not where the
-    scene says is taken from `assets`, by its file name. With `only_in`, a file outside that folder
-    is refused.
+    scene says is taken from `assets`, by its file name. One that cannot be had is marked as absent,
+    since only compiling shows whether it matters. With `only_in`, nothing outside that folder is
+    looked at.
     """
     packer = _Packer(assets, only_in)
     try:
@@ -60,7 +66,7 @@ def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
     if MAIN_FILE not in files or not all(map(_PACKED_NAME.fullmatch, files)):
         raise SetupError(f"{name} is no scene that policyfuzz has packed.")
     for key in (key for key in files if key.endswith(".xml")):
-        root = _parse_mjcf(files[key], name)
+        root = parse_scene(files[key], name)
         for element in root.iter():
             _refuse_outside_references(element, files, name)
         # Written anew, so that MuJoCo cannot read anything into it that was not seen here.
@@ -88,21 +94,29 @@ def _file_attributes(element: Element) -> list[str]:
     return [key for key, value in element.attrib.items() if key.startswith("file") and value]
 
 
-def _parse_mjcf(data: bytes, name: str) -> Element:
-    """Parses MJCF as leniently as MuJoCo does, and raises `SetupError` for anything else."""
+def parse_scene(data: bytes, name: str) -> Element:
+    """Parses MJCF or URDF as leniently as MuJoCo does, and raises `SetupError` for the rest."""
+    # This parser knows no namespaces. Many a URDF uses a prefix that it does not declare.
+    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    parser.CharacterDataHandler = builder.data
     try:
         text = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), data)
-        root = ElementTree.fromstring(text.lstrip())
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        parser.Parse(text.lstrip(), True)
+    except (expat.ExpatError, ValueError, LookupError) as error:
         raise SetupError(f"{name} is not XML: {error}.") from error
-    if root.tag not in ("mujoco", "mujocoinclude"):
-        if root.tag == "robot":
-            raise SetupError(
-                f"{name} is URDF, not MJCF; convert it with MuJoCo, and add a free joint and a "
-                "floor."
-            )
-        raise SetupError(f"{name} is not MJCF.")
+    if (root := builder.close()).tag not in ("mujoco", "mujocoinclude", URDF_ROOT):
+        raise SetupError(f"{name} is neither MJCF nor URDF.")
     return root
+
+
+class _UnusableFileError(SetupError):
+    """A file is missing, or MuJoCo could not read it."""
+
+    def __init__(self, path: str, problem: str) -> None:
+        """`problem` continues a sentence about the file, and ends with advice after a semicolon."""
+        super().__init__(f"The file {path} {problem}.")
+        self.problem = problem
 
 
 class _Packer:
@@ -118,40 +132,94 @@ class _Packer:
     def pack_model(self, path: Path) -> bytes:
         """Returns the XML of a model with its includes inlined, and collects its assets."""
         root = self._read_xml(path)
+        if root.tag == URDF_ROOT:
+            meshdir = clean_urdf(root, str(path))
+            for mesh in root.iterfind("link/*/geometry/mesh"):
+                stated = mesh.get("filename", "")
+                places = mesh_places(stated, path.parent, meshdir, self._assets)
+                mesh.set("filename", self._add_mesh(self._find_file(places), stated))
+        else:
+            self._collect_mjcf_assets(root, path)
+        return bytes(ElementTree.tostring(root))
+
+    def _collect_mjcf_assets(self, root: Element, path: Path) -> None:
+        """Inlines the includes of an MJCF file, and renames its assets to their packed names."""
         origins = dict(self._inline_includes(root, path.parent, path.parent))
         compiler: dict[str, str] = {}
         for element in root.iter("compiler"):
             compiler |= element.attrib
             element.attrib = {k: v for k, v in element.attrib.items() if k not in _FOLDERS}
+        absent_skins = []
         for element in root.iter():
             folder = ""
             if element.tag != "model":
                 setting = "texturedir" if element.tag == "texture" else "meshdir"
                 folder = compiler.get(setting, compiler.get("assetdir", "")).replace("\\", "/")
-            for key in _file_attributes(element):
-                file = PurePosixPath(element.attrib[key].replace("\\", "/"))
-                if element.tag in _NAMED_BY_FILE and key == "file" and not element.get("name"):
-                    element.set("name", file.stem)
-                file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
-                source = _find_file(file, path.parent / folder, origins[element])
-                if element.tag in _NAMED_BY_FILE and not source.is_file():
-                    source = self._find_in_assets(source, element.tag)
-                element.set(key, self._add_file(source, element.tag == "model"))
-        return bytes(ElementTree.tostring(root))
+            try:
+                for key in _file_attributes(element):
+                    file = PurePosixPath(element.attrib[key].replace("\\", "/"))
+                    if element.tag in _NAMED_BY_FILE and key == "file" and not element.get("name"):
+                        element.set("name", file.stem)
+                    file = PurePosixPath(file.name) if compiler.get("strippath") == "true" else file
+                    source = self._find_file([path.parent / folder / file, origins[element] / file])
+                    element.set(key, self._add_asset(element.tag, source, str(folder / file)))
+            except _UnusableFileError:
+                if element.tag == "texture":
+                    kept = {k: v for k, v in element.attrib.items() if k in ("name", "type")}
+                    element.attrib = kept | _PLAIN_TEXTURE
+                elif element.tag == "skin":
+                    absent_skins.append(element)
+                else:
+                    raise
+        for parent in root.findall(".//skin/.."):
+            parent[:] = [child for child in parent if child not in absent_skins]
 
-    def _find_in_assets(self, missing: Path, kind: str) -> Path:
-        """Returns the file in the assets folder that has a missing file's name, or raises."""
-        if self._assets and (substitute := self._assets / missing.name).is_file():
-            if (first := self._replaced.setdefault(substitute, missing)) != missing:
+    def _add_asset(self, tag: str, path: Path, stated: str) -> str:
+        """Adds the file of an MJCF element, and returns its packed name."""
+        if tag == "mesh":
+            return self._add_mesh(path, stated)
+        if tag in _NAMED_BY_FILE:
+            path = self._readable_file(path)
+        return self._add_file(path, tag == "model")
+
+    def _add_mesh(self, path: Path, stated: str) -> str:
+        """Adds a mesh, or else a file that says why it is absent, and returns the packed name."""
+        try:
+            return self._add_file(self._readable_file(path), is_model=False)
+        except _UnusableFileError as error:
+            name = self._names.setdefault(
+                path, f"asset-{len(self.files)}{mesh_files.ABSENT_SUFFIX}"
+            )
+            self.files[name] = f"{stated[-120:]} {error.problem}".encode()
+            return name
+
+    def _readable_file(self, path: Path) -> Path:
+        """Returns an asset's path, or that of the file which stands for it in the assets folder."""
+        is_unreadable = mesh_files.is_unreadable_format(path.suffix)
+        if self._exists(path) and not is_unreadable:
+            return path
+        names = (
+            [path.stem + s for s in mesh_files.READABLE_MESHES] if is_unreadable else [path.name]
+        )
+        for substitute in [self._assets / name for name in names] if self._assets else []:
+            if not self._exists(substitute):
+                continue
+            if (first := self._replaced.setdefault(substitute, path)) != path:
                 raise SetupError(
-                    f"The scene names both {first} and {missing}, and {substitute} cannot stand "
-                    "for both; rename one of them."
+                    f"The scene names both {self._shown(first)} and {self._shown(path)} in two "
+                    f"folders, and {self._shown(substitute)} cannot stand for both; rename one."
                 )
             return substitute
-        advice = "; if it lies elsewhere, name that folder as env.robot.assets"
+        if is_unreadable:
+            raise _UnusableFileError(
+                self._shown(path),
+                "has a format that MuJoCo cannot read; convert it to STL or OBJ under the same "
+                "name, in a folder that env.robot.assets names",
+            )
+        advice = "if it lies elsewhere, name that folder as env.robot.assets"
         if self._assets:
-            advice = f", nor is {missing.name} in {self._assets}"
-        raise SetupError(f"There is no {kind} file {missing}{advice}.")
+            advice = "add it to the uploads" if self._only_in else "add it to env.robot.assets"
+        raise _UnusableFileError(self._shown(path), f"is missing; {advice}")
 
     def _inline_includes(
         self, parent: Element, top: Path, folder: Path
@@ -162,8 +230,10 @@ class _Packer:
         for child in parent:
             if child.tag == "include":
                 name = PurePosixPath(child.get("file", "").replace("\\", "/"))
-                file = _find_file(name, top, folder)
-                yield from self._inline_includes(included := self._read_xml(file), top, file.parent)
+                file = self._find_file([top / name, folder / name])
+                if (included := self._read_xml(file)).tag == URDF_ROOT:
+                    raise SetupError(f"MJCF cannot include the URDF {file}; name it as the scene.")
+                yield from self._inline_includes(included, top, file.parent)
                 children += list(included)
             else:
                 yield from self._inline_includes(child, top, folder)
@@ -175,21 +245,26 @@ class _Packer:
         self._includes += 1
         if self._includes > _MAX_INCLUDES:
             raise SetupError(f"{path} includes itself, or over {_MAX_INCLUDES:,} files.")
-        return _parse_mjcf(self._read(path), str(path))
+        return parse_scene(self._read(path), str(path))
 
     def _add_file(self, path: Path, is_model: bool) -> str:
         """Adds an asset or an attached model to `files` once, and returns its packed name."""
         if path not in self._names:
+            suffix = ".xml" if is_model else path.suffix.lower()
             data = self.pack_model(path) if is_model else self._read(path)
-            self._names[path] = name = f"asset-{len(self.files)}{path.suffix.lower()}"
+            try:
+                data = mesh_files.binary_stl(data) if suffix == ".stl" else data
+            except ValueError as error:
+                raise _UnusableFileError(self._shown(path), f"{error}; export it again") from None
+            self._names[path] = name = f"asset-{len(self.files)}{suffix}"
             self.files[name] = data
         return self._names[path]
 
     def _read(self, path: Path) -> bytes:
         """Returns a file's bytes, or raises if it is forbidden, missing or too large."""
-        if self._only_in and not path.resolve().is_relative_to(self._only_in.resolve()):
+        if not self._is_allowed(path):
             raise SetupError(f"The scene names {path.name}, which is not among its files.")
-        if not path.is_file():
+        if not self._exists(path):
             raise SetupError(f"There is no scene file {path}.")
         self._size += path.stat().st_size
         if self._size > limits.SCENE_BYTES:
@@ -200,17 +275,30 @@ class _Packer:
             data = path.read_bytes()
         except OSError as error:
             raise SetupError(f"Cannot read {path}: {error.strerror}.") from error
-        if data.startswith(b"version https://git-lfs"):
-            raise SetupError(f"Only the Git LFS pointer of {path} is here; run `git lfs pull`.")
+        if data.startswith(_LFS_POINTER):
+            raise _UnusableFileError(
+                self._shown(path), "is only a Git LFS pointer; run `git lfs pull`"
+            )
         return data
 
+    def _find_file(self, places: list[Path]) -> Path:
+        """Returns the first of the places that has a file, or else the first."""
+        # MuJoCo lets `..` cancel a folder that does not exist.
+        shortened = [Path(os.path.normpath(place)) for place in places]
+        return next(filter(self._exists, [*shortened, *places]), shortened[0])
 
-def _find_file(file: PurePosixPath, *folders: Path) -> Path:
-    """Returns the path of `file` in the first folder that has it, or else in the first folder.
+    def _exists(self, path: Path) -> bool:
+        """Whether a file exists where the packer may look."""
+        try:
+            return self._is_allowed(path) and path.is_file()
+        except OSError:
+            # Such as a path in the home folder of the file's author.
+            return False
 
-    As MuJoCo does, the packer looks beside the main file, and then beside the included one.
-    """
-    places = [folder / file for folder in folders]
-    # MuJoCo lets `..` cancel a folder that does not exist.
-    shortened = [Path(os.path.normpath(place)) for place in places]
-    return next((place for place in [*shortened, *places] if place.is_file()), shortened[0])
+    def _is_allowed(self, path: Path) -> bool:
+        """Whether the packer may look at a path."""
+        return not self._only_in or path.resolve().is_relative_to(self._only_in.resolve())
+
+    def _shown(self, path: Path) -> str:
+        """Returns a path for a message, without the folders of a server."""
+        return path.name if self._only_in else str(path)

@@ -84,7 +84,7 @@ class Floor(Model):
     height: Real = omitted_unless_set(0.0)
     """The plane's z in the world."""
     friction: Real | None = omitted_unless_set(None, ge=0)
-    """The sliding friction of all contacts with it; by default the larger of 1 and the geom's."""
+    """The sliding friction of the floor and of the robot's geoms; by default the scene's, or 1."""
 
 
 def _parse_floor(value: Any) -> Any:
