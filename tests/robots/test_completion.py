@@ -89,7 +89,8 @@ def test_a_completed_scene_runs_as_a_plain_loop_on_the_edited_file(stool):
     )
     expected = plain_loop(edited.replace("<motor", '<motor ctrlrange="-2 2"'), action=0.6, steps=30)
     keys = {"armature": 0.02, "torque_limit": 2, "joint_damping": 0.3, "joint_friction": 0.1}
-    np.testing.assert_allclose(stool.run(BARE, action=0.6, steps=30, **keys), expected, atol=1e-5)
+    actual = stool.run(BARE, action=0.6, steps=30, start={"height": 0.3}, **keys)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_what_a_bare_scene_leaves_open_blocks_a_gate_until_it_is_stated(stool):
