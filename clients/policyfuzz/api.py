@@ -32,13 +32,15 @@ def init(
     *,
     agent: Path | str | None = None,
     scene: Path | str | None = None,
+    motion: Path | str | None = None,
 ) -> InitResult:
     """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
 
     Args:
-        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file.
+        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file or policy.
         agent: The policy, where `source` names none or another.
-        scene: The same for a robot's MJCF file.
+        scene: The same for a robot's MJCF or URDF file.
+        motion: The same for the motion that a tracking policy follows.
     """
     with closing(EmbeddedJobs(CodeAccess(), workers=1)) as host:
         return write_campaign_file(
@@ -46,6 +48,7 @@ def init(
             expand_user_path(out),
             str(agent) if agent else None,
             expand_user_path(scene) if scene else None,
+            expand_user_path(motion) if motion else None,
             host.upload,
             host.describe,
         )

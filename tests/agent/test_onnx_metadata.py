@@ -143,8 +143,8 @@ def test_what_the_metadata_leaves_open_or_adds_blocks_the_gate(robot):
     made = robot(ROBOT, METADATA | {"action_filter": "0.8", "joint_damping": "soft"})
     assert made.cautions == {"record-unused": "blocks-gate"}
     assert set(made.facts("record-unused")[0]["keys"]) == {"action_filter", "joint_damping"}
-    with pytest.raises(SetupError, match="does not know height_scan"):
-        robot({}, early | {"observation_names": "projected_gravity,height_scan"})
+    with pytest.raises(SetupError, match="does not know foot_contact"):
+        robot({}, early | {"observation_names": "projected_gravity,foot_contact"})
 
 
 def test_a_clip_is_applied_without_other_metadata_and_in_any_environment(robot, prepare, tmp_path):

@@ -103,14 +103,19 @@ def resume(
 )
 @click.option("--agent", metavar="SOURCE", help="The policy, where SOURCE names none or another.")
 @click.option(
-    "--scene", metavar="FILE", type=options.PATH, help="The same for a robot's MJCF file."
+    "--scene", metavar="FILE", type=options.PATH, help="The same for a robot's MJCF or URDF file."
 )
-def init(source: str, out: Path, agent: str | None, scene: Path | None) -> Output:
-    """Write a campaign file for an environment id, a Zoo or Hub folder, or a deployment file."""
+@click.option(
+    "--motion", metavar="FILE", type=options.PATH, help="The same for a tracking policy's motion."
+)
+def init(
+    source: str, out: Path, agent: str | None, scene: Path | None, motion: Path | None
+) -> Output:
+    """Write a campaign file for an environment, a Zoo folder, a deployment file or a policy."""
     from policyfuzz import api
     from policyfuzz_services.agent.conversion.formats import holds_code
 
-    written = api.init(source, out, agent=agent, scene=scene)
+    written = api.init(source, out, agent=agent, scene=scene, motion=motion)
     if not written.agent:
         more = " --agent FILE"
     else:

@@ -150,10 +150,13 @@ class Setup:
         agent_files = located.get("agent", LocatedPolicy())
         env = apply_recorded_env_kwargs(self.stated.env, agent_files.zoo_record, self.live)
         if env.robot:
-            env = env.replace(robot=robot_files.store_files(env.robot, agent_files.path, upload))
+            env = env.replace(robot=robot_files.store_scene(env.robot, upload))
         robot_notices = list[Notice]()
         if source := sources.get("agent"):
             env, robot_notices = conversion.apply_robot_metadata(env, source, agent_files, describe)
+        if env.robot:
+            # Only now, since the agent's metadata may be what says that it follows a motion.
+            env = env.replace(robot=robot_files.store_motion(env.robot, agent_files.path, upload))
         policies = {
             role: self.policy(policy, env, upload, describe, role, located[role])
             for role, policy in sources.items()

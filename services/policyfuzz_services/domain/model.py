@@ -124,6 +124,8 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_whole)]
 """An integer of 1 or more."""
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_parse_seconds)]
 """A duration above 0, such as 90, "500ms" or "1h30m"."""
+Instant = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_parse_seconds)]
+"""A time of 0 or more, written like `Seconds`."""
 
 
 def split_address(address: str, example: str = "127.0.0.1:50051") -> tuple[str, int]:

@@ -4,15 +4,17 @@ import json
 import os
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.robot.importers.assumptions import Assumptions
 
 _NEEDS_NO_QUOTES = re.compile(r"(\.\./|/)*[A-Za-z_][\w./-]*|\d[\d.]*m?s")
-_YAML_KEYWORDS = ("true", "false", "null")
+_YAML_KEYWORDS = ("true", "false", "null", "on", "off", "yes", "no")
 _MAX_PARENT_STEPS = 4
 _COMMENTS = {
     "horizon": "the length of an episode",
@@ -20,20 +22,34 @@ _COMMENTS = {
     "joints": "in the policy's order",
     "action_scale": "target = default_pose + action_scale * action",
     "target_clip": "radians",
+    "start_frame": "in policy steps",
+    "armature": "as in training, since the scene has none",
+    "torque_limit": "as in training, since the scene has none",
     "held_joints": "not driven by the policy",
     "command": "m/s and rad/s, fixed or as a range",
     "observation": "the terms that the policy sees, in order",
     "disturbances": "set the ranges to what the agent will meet, or widen them to find its limits",
     "tests": "or a budget in time, such as `time: 10m`",
 }
-_BLOCK_STYLE_KEYS = ("env", "robot", "held_joints", "command", "observation", "disturbances")
+_BLOCK_STYLE_KEYS = (
+    *("env", "robot", "held_joints", "command", "observation", "disturbances", "actions", "motion"),
+    *("observation_groups", "terms", "contacts"),
+)
 _UNCONFIRMED_HEADING = (
     "",
     "# These settings are guesses, and a wrong one would make the verdict wrong. Check each one,",
     "# correct its key below if need be, and delete its entry. Until then no gate passes or fails.",
     "unconfirmed:",
 )
-_WIDTH = 96
+_WIDTH, _DIGITS, _LARGEST_PLAIN_NUMBER = 96, 12, 1e15
+
+
+@dataclass(frozen=True)
+class Hint:
+    """A comment for the user, with any keys that would be an alternative to those in the file."""
+
+    text: str
+    keys: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -43,6 +59,8 @@ class Draft(Assumptions):
     env: dict[str, Any]
     agent: Path | str | None = None
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
+    hints: dict[str, list[Hint]] = field(default_factory=dict)
+    """The comments that follow a key of `env`, by its name."""
 
     def text(self, file: Path) -> str:
         """Returns the YAML text of the campaign file that will be saved as `file`.
@@ -55,11 +73,45 @@ class Draft(Assumptions):
             lines += _UNCONFIRMED_HEADING
         for key, guess in self.guesses.items():
             lines += [f"  {key}: >-", *_wrap_lines(guess, "    ")]
-        lines += ["", *_block_lines("env", self.env, "", folder)]
+        lines += ["", *self._block_lines("env", self.env, "", folder)]
         lines.append("  # requirements:  # breaking one is a crash")
         lines.append(f"  #   {self.example_requirement}")
         agent = f"agent: {_flow_text(self.agent, folder)}" if self.agent else "# agent: policy.zip"
-        return "\n".join([*lines, agent, *_block_lines("tests", 1_000, "", folder), ""]).lstrip()
+        return "\n".join(
+            [*lines, agent, *self._block_lines("tests", 1_000, "", folder), ""]
+        ).lstrip()
+
+    def _block_lines(
+        self, key: str, value: Any, indent: str, folder: Path, is_block: bool = False
+    ) -> list[str]:
+        """Returns the YAML lines of one key with its comments: a block for a section, or a line."""
+        comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS and not is_block else ""
+        start, inner = f"{indent}{_flow_text(key, folder)}:", f"{indent}  "
+        if not (is_block or key in _BLOCK_STYLE_KEYS) or not (
+            value and isinstance(value, dict | list)
+        ):
+            lines = [f"{start} {_flow_text(value, folder)}{comment}"]
+        elif isinstance(value, list):
+            lines = [start + comment, *(f"{inner}- {_flow_text(item, folder)}" for item in value)]
+        else:
+            lines = [start + comment]
+            for name, item in value.items():
+                lines += self._block_lines(name, item, inner, folder, key == "observation_groups")
+        margin = f"{inner if key == 'robot' else indent}# "
+        for hint in () if is_block else self.hints.get(key, ()):
+            lines += _wrap_lines(hint.text, margin)
+            lines += [f"{margin}{name}: {_flow_text(v, folder)}" for name, v in hint.keys.items()]
+        return lines
+
+
+def compact_term(keys: dict[str, Any]) -> Any:
+    """Returns an observation term without settings that change nothing, or only its name."""
+    if isinstance(scale := keys.get("scale"), list) and len(set(scale)) == 1:
+        keys = keys | {"scale": scale[0]}
+    keys = {
+        key: value for key, value in keys.items() if key not in ("scale", "history") or value != 1
+    }
+    return keys["term"] if keys.keys() == {"term"} else keys
 
 
 def _wrap_lines(text: str, indent: str) -> list[str]:
@@ -69,19 +121,6 @@ def _wrap_lines(text: str, indent: str) -> list[str]:
     return [f"{indent}{line}" for line in lines]
 
 
-def _block_lines(key: str, value: Any, indent: str, folder: Path) -> list[str]:
-    """Returns the YAML lines of one key with its comment: a block for a section, or one line."""
-    comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
-    if key not in _BLOCK_STYLE_KEYS or not value:
-        return [f"{indent}{_flow_text(key, folder)}: {_flow_text(value, folder)}{comment}"]
-    inner = f"{indent}  "
-    if isinstance(value, list):
-        body = [f"{inner}- {_flow_text(item, folder)}" for item in value]
-    else:
-        body = [line for name in value for line in _block_lines(name, value[name], inner, folder)]
-    return [f"{indent}{key}:{comment}", *body]
-
-
 def _flow_text(value: Any, folder: Path) -> str:
     """Returns a value as YAML on one line, with paths relative to `folder` if they are near it."""
     if isinstance(value, Path):
@@ -89,11 +128,14 @@ def _flow_text(value: Any, folder: Path) -> str:
         is_near = near.parts.count("..") < min(_MAX_PARENT_STEPS, len(folder.resolve().parents))
         value = (near if is_near else value.absolute()).as_posix()
     if isinstance(value, dict):
-        pairs = (f"{key}: {_flow_text(item, folder)}" for key, item in value.items())
+        pairs = (
+            f"{_flow_text(key, folder)}: {_flow_text(item, folder)}" for key, item in value.items()
+        )
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return f"[{', '.join(_flow_text(item, folder) for item in value)}]"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
+    if isinstance(value, float) and abs(value) < _LARGEST_PLAIN_NUMBER:
+        # Without an exponent, which YAML would read as text if it has no decimal point.
+        return np.format_float_positional(value + 0.0, _DIGITS, fractional=False, trim="-")
     is_word = isinstance(value, str) and _NEEDS_NO_QUOTES.fullmatch(value)
     return value if is_word and value.lower() not in _YAML_KEYWORDS else json.dumps(value)

@@ -15,8 +15,13 @@ from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.init.deployment import DEPLOYMENT_SUFFIXES, robot_draft
 from policyfuzz_services.init.draft import Draft
+from policyfuzz_services.init.policy_draft import policy_draft
 from policyfuzz_services.init.robot_loader import RobotLoader
-from policyfuzz_services.init.task_defaults import EXAMPLE_REQUIREMENTS, add_task_defaults
+from policyfuzz_services.init.task_defaults import (
+    EXAMPLE_REQUIREMENTS,
+    add_motion_file,
+    add_task_defaults,
+)
 from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
 from policyfuzz_services.runtime.files import expand_user_path, write_atomically
@@ -38,12 +43,13 @@ def write_campaign_file(
     out: Path,
     agent: str | None,
     scene: Path | None,
+    motion: Path | None,
     upload: Callable[[bytes], str],
     describe: Describe,
 ) -> InitResult:
-    """Writes the campaign file `out` for an environment id, an RL Zoo agent or a deployment file.
+    """Writes the campaign file `out` for an environment, an RL Zoo agent, or a robot's files.
 
-    `upload` stores a robot's scene and returns its hash. `describe` is a simulation service's.
+    `upload` stores a robot's file and returns its hash. `describe` is a simulation service's.
     """
     if out.exists():
         raise ConflictError(f"{out} exists; remove it, or choose another --out.")
@@ -53,13 +59,17 @@ def write_campaign_file(
     robots = RobotLoader(source, upload, describe)
     if (path := expand_user_path(source)).suffix.lower() in DEPLOYMENT_SUFFIXES:
         draft = robot_draft(path, _agent_path_or_name(agent), scene, robots.describe_scene)
-        add_task_defaults(draft, robots)
     elif scene:
-        raise SetupError("--scene goes with a robot's deployment file.")
+        policy = _robot_policy(source, agent)
+        draft = policy_draft(policy, scene, has_motion=motion is not None)
     elif source.startswith(HUB) or path.exists():
         draft = _zoo_draft(source, agent, describe)
     else:
         draft = environment_draft(source, _agent_path_or_name(agent), describe)
+    if motion:
+        add_motion_file(draft, motion)
+    if draft.env["name"] == ROBOT:
+        add_task_defaults(draft, robots)
     CampaignFile.parse({"env": draft.env | {"robot": None}}, source)
     write_atomically(out, draft.text(out).encode())
     notices = [INIT_CHOICE(text=text) for text in draft.remarks]
@@ -72,7 +82,7 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
     """Drafts a campaign file for an environment, with those mild disturbances that it accepts."""
     draft = Draft({"name": name}, agent)
     if name == ROBOT:
-        raise SetupError("For a robot, name its deployment file, or start from examples/robots.")
+        raise SetupError("For a robot, name its deployment file, or its policy with --scene.")
     if name == QUADRUPED:
         robot = {"command": SETTINGS["command"]}
         env = {"name": name, "robot": robot, "disturbances": DISTURBANCES}
@@ -140,13 +150,21 @@ def _candidate_disturbances(name: str, horizon: int) -> dict[str, Any]:
     return candidates
 
 
+def _robot_policy(source: str, agent: str | None) -> Path:
+    """Returns the policy's file for a scene: `source`, or `agent` if the source is only `robot`."""
+    if (source == ROBOT) != bool(agent):
+        raise SetupError("--scene goes with a robot's deployment file, or with its policy's file.")
+    return expand_user_path(agent or source)
+
+
 def _zoo_draft(source: str, agent: str | None, describe: Describe) -> Draft:
     """Drafts a campaign file for the environment that an RL Zoo or Hub agent was trained in."""
     policy = PolicySource(source=source).resolve_paths(Path())
     name, cautions = recorded_env_id(policy, trust_code=False)
     if not name:
         raise SetupError(
-            f"{source} does not say for which environment it is; name that, and this with --agent."
+            f"{source} does not say for which environment it is; name that, and this with --agent. "
+            "For a robot's policy, give its MJCF or URDF file with --scene."
         )
     draft = environment_draft(name, _agent_path_or_name(agent or source), describe)
     if cautions:

@@ -8,7 +8,7 @@ from typing import Any
 from policyfuzz_services.agent.conversion.target_environment import MINIMAL_ROBOT, Describe
 from policyfuzz_services.domain.environment import EnvironmentInfo, RobotInfo
 from policyfuzz_services.domain.spec import EnvironmentSpec
-from policyfuzz_services.robot.files import resolve_paths, store_files
+from policyfuzz_services.robot.files import resolve_paths, store_motion, store_scene
 from policyfuzz_services.robot.spec import ROBOT
 
 
@@ -37,7 +37,8 @@ class RobotLoader:
         spec = EnvironmentSpec.parse(_paths_as_text({**env, "name": ROBOT}), self.source)
         assert spec.robot
         agent_file = agent if isinstance(agent, Path) else None
-        robot = store_files(resolve_paths(spec.robot, Path()), agent_file, self.upload)
+        robot = store_scene(resolve_paths(spec.robot, Path()), self.upload)
+        robot = store_motion(robot, agent_file, self.upload)
         return self.describe(spec.replace(robot=robot))
 
 

@@ -1,12 +1,16 @@
 """The last step of every robot's draft, which adds the keys that depend on its task."""
 
+from pathlib import Path
 from typing import Any, cast
 
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.times import horizon_in_steps
 from policyfuzz_services.init.draft import Draft
 from policyfuzz_services.init.robot_loader import RobotLoader
+from policyfuzz_services.init.scene_survey import survey_scene
 from policyfuzz_services.robot.spec import TaskName
 from policyfuzz_services.robot.tasks.disturbances import default_disturbances
+from policyfuzz_services.robot.tasks.tracking.motion_files import lacks_rate
 
 EXAMPLE_REQUIREMENTS: dict[TaskName, str] = {
     "locomotion": "level: always(tilt < 0.4)",
@@ -14,7 +18,7 @@ EXAMPLE_REQUIREMENTS: dict[TaskName, str] = {
     "manipulation": "gentle: always(power < 50)",
     "get_up": "gentle: always(power < 2000)",
 }
-_EPISODE_SECONDS = 6.0
+_EPISODE_SECONDS, _LAFAN1_RATE = 6.0, 30
 # Even a short motion is started in this share of its frames.
 _LEAST_START_SHARE = 0.25
 
@@ -25,6 +29,7 @@ def add_task_defaults(draft: Draft, loader: RobotLoader) -> None:
     The robot is loaded with its scene and its motion, which refuses keys that do not fit them.
     """
     robot: dict[str, Any] = draft.env["robot"]
+    _complete_scene(draft)
     described = loader.describe_env(draft.env, draft.agent)
     info, steps = described.robot, described.horizon
     assert info
@@ -52,3 +57,33 @@ def add_task_defaults(draft: Draft, loader: RobotLoader) -> None:
     disturbances = default_disturbances(task, shortest * step_seconds, robot.get("object"))
     draft.env = {"name": draft.env["name"], "horizon": horizon} | draft.env
     draft.env.setdefault("disturbances", disturbances)
+
+
+def add_motion_file(draft: Draft, file: Path) -> None:
+    """Names the file of the motion that the drafted policy follows."""
+    robot = draft.env.get("robot", {})
+    if not (robot.get("motion") or robot.get("task") == "tracking"):
+        raise SetupError(
+            "--motion goes with a policy that follows a motion, and this one does not."
+        )
+    motion = robot.get("motion") if isinstance(robot.get("motion"), dict) else {}
+    robot["motion"] = {"file": file} | {
+        k: motion[k] for k in motion if k not in ("file", "duration")
+    }
+    if "fps" not in motion and lacks_rate(file):
+        robot["motion"]["fps"] = _LAFAN1_RATE
+        draft.guesses["fps"] = (
+            f"{file.name} is taken to have {_LAFAN1_RATE} frames a second, as LAFAN1's files do."
+        )
+
+
+def _complete_scene(draft: Draft) -> None:
+    """Adds those of training's physical keys that the scene leaves open."""
+    if not draft.scene_defaults:
+        return
+    robot = draft.env["robot"]
+    scene = survey_scene(robot["scene"])
+    is_open = {"armature": not scene.has_armature, "torque_limit": not scene.has_torque_limits}
+    for key, value in draft.scene_defaults.items():
+        if is_open.get(key, scene.is_bare):
+            robot.setdefault(key, value)

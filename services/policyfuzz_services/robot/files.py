@@ -32,20 +32,26 @@ def resolve_paths(robot: RobotSpec, folder: Path) -> RobotSpec:
     return robot.map_terms(anchored).replace(scene=scene, assets=assets)
 
 
-def store_files(robot: RobotSpec, agent: Path | None, upload: Upload) -> RobotSpec:
-    """Stores a robot's scene and motion, and returns its keys with their hashes.
+def store_scene(robot: RobotSpec, upload: Upload) -> RobotSpec:
+    """Stores a robot's scene, if it names a file, and returns its keys with the hash."""
+    if not robot.scene:
+        return robot
+    assets = Path(robot.assets) if robot.assets else None
+    return robot.replace(stored_scene=upload(pack_scene(Path(robot.scene), assets)))
+
+
+def store_motion(robot: RobotSpec, agent: Path | None, upload: Upload) -> RobotSpec:
+    """Stores a robot's motion, if it follows one, and returns its keys with the hash.
 
     A motion with no file of its own is taken from the file `agent`.
     """
-    if robot.scene:
-        assets = Path(robot.assets) if robot.assets else None
-        robot = robot.replace(stored_scene=upload(pack_scene(Path(robot.scene), assets)))
     motion = robot.motion or MotionSpec()
     if robot.task_name != "tracking" or motion.duration or (motion.stored and not motion.file):
         return robot
     file = Path(motion.file) if motion.file else agent
     if file is None or not (motion.file or file.suffix.lower() == ".onnx"):
         raise SetupError(
-            "The agent is no ONNX file, so it holds no motion; name one as robot.motion.file."
+            "The agent is no ONNX file, so it holds no motion; name one as robot.motion.file, or "
+            "with init's --motion."
         )
     return robot.replace(motion=motion.replace(stored=upload(read_motion(file, motion).to_bytes())))

@@ -7,7 +7,12 @@ import onnx
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from policyfuzz_services.agent.bundle import Bundle, BundleDescription
-from policyfuzz_services.agent.conversion import embedded_motion, onnx_ports, onnx_stage
+from policyfuzz_services.agent.conversion import (
+    embedded_motion,
+    onnx_ports,
+    onnx_stage,
+    robot_metadata,
+)
 from policyfuzz_services.agent.conversion.formats import refuse_large, refuse_on_error
 from policyfuzz_services.agent.conversion.onnx_batching import add_batch_axis
 from policyfuzz_services.agent.conversion.onnx_history import find_history_inputs
@@ -23,8 +28,8 @@ from policyfuzz_services.agent.ports import Ports
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spaces import Spaces
-from policyfuzz_services.robot.importers import onnx_settings
-from policyfuzz_services.robot.importers.onnx_metadata import RobotRecord, read_metadata
+from policyfuzz_services.robot.importers.onnx_graph import read_record
+from policyfuzz_services.robot.importers.onnx_metadata import RobotRecord
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT
 
@@ -64,7 +69,7 @@ def read_onnx(
     if not builder.is_required and TIME_INPUT in unneeded - {*stated.inputs, *stated.constants}:
         prune(model.graph, used)
         structure = GraphStructure(model.graph)
-    notices = onnx_settings.check_robot(target, record, label) if target else []
+    notices = robot_metadata.check_robot(target, record, label) if target else []
     notices += motion_notices
     if record.unused:
         notices.append(RECORD_UNUSED(record=label, keys=record.unused))
@@ -115,7 +120,7 @@ def fill_robot_from_file(
     outputs = GraphStructure(model.graph).outputs
     shape = outputs.get((policy.onnx and policy.onnx.action) or default_output(list(outputs)))
     actions = shape[-1] if shape else None
-    return onnx_settings.fill_robot(robot, record, actions, describe, _metadata_label(path))
+    return robot_metadata.fill_robot(robot, record, actions, describe, _metadata_label(path))
 
 
 def add_time_group(robot: RobotSpec, path: Path, policy: PolicySource) -> RobotSpec:
@@ -133,7 +138,7 @@ def add_time_group(robot: RobotSpec, path: Path, policy: PolicySource) -> RobotS
 
 def _read_robot_record(model: onnx.ModelProto, policy: PolicySource) -> RobotRecord:
     """Returns what a model's metadata records about a robot, without the ignored keys."""
-    return read_metadata({entry.key: entry.value for entry in model.metadata_props}, policy.ignore)
+    return read_record(model, policy.ignore)
 
 
 def _metadata_label(path: Path) -> str:

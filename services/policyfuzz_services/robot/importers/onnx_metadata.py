@@ -11,25 +11,31 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from policyfuzz_services.robot.importers.onnx_holosoma import CONFIG, flatten_config
+
 Value = TypeVar("Value")
 
-_CONFIG = "experiment_config"
 # The metadata's names for each of a robot's keys that holds numbers; the first one found counts.
 _NUMBER_KEYS = {
     "kp": ("joint_stiffness", "kp"),
     "kd": ("joint_damping", "kd"),
-    "default_pose": ("default_joint_pos", "default_dof_pos", f"{_CONFIG}.default_joint_angles"),
-    "action_scale": ("action_scale", f"{_CONFIG}.action_scale"),
+    "default_pose": ("default_joint_pos", "default_dof_pos", f"{CONFIG}.default_joint_angles"),
+    "action_scale": ("action_scale", f"{CONFIG}.action_scale"),
 }
-_TERM_NAMES = ("observation_names", f"{_CONFIG}.observation_names")
+_MOTOR_KEYS = {
+    "armature": (f"{CONFIG}.dof_armature_list",),
+    "torque_limit": (f"{CONFIG}.dof_effort_limit_list",),
+}
+_COMMAND_RANGES = ("lin_vel_x", "lin_vel_y", "ang_vel_yaw")
+_TERM_NAMES = ("observation_names", f"{CONFIG}.observation_names")
 # The names for each key of a term.
 _TERM_SETTING_KEYS = {
-    "scale": ("observation_terms_scale", f"{_CONFIG}.observation_scales"),
+    "scale": ("observation_terms_scale", f"{CONFIG}.observation_scales"),
     "clip": ("observation_terms_clip",),
     "history": (
         "observation_history_lengths",
         "observation_terms_history_length",
-        f"{_CONFIG}.history_length",
+        f"{CONFIG}.history_length",
     ),
     "flattens": ("observation_terms_flatten_history_dim",),
 }
@@ -70,6 +76,21 @@ class RobotRecord:
     # The numbers of every term, under the name of the term's key, such as `scale`.
     term_settings: dict[str, MetadataEntry[list[list[float]]]] = field(default_factory=dict)
     commands: list[str] = field(default_factory=list)
+    # The lowest and highest forward, sideways and turning speeds of training.
+    command_ranges: list[list[float]] | None = None
+    observation_clip: MetadataEntry[float] | None = None
+    gait_period: MetadataEntry[float] | None = None
+    # The body whose pose a tracking policy follows, and the bodies of its motion, base first.
+    anchor: MetadataEntry[str] | None = None
+    bodies: MetadataEntry[list[str]] | None = None
+    # Training's `armature` and `torque_limit`, which serve a scene that has none.
+    motors: dict[str, MetadataEntry[list[float]]] = field(default_factory=dict)
+    is_holosoma: bool = False
+    # These come from the graph. A size of 0 is unknown.
+    holds_motion: bool = False
+    motion_rate: float | None = None
+    input_size: int = 0
+    input_deviations: list[float] = field(default_factory=list)
     # The keys that were neither used nor known to be irrelevant.
     unused: list[str] = field(default_factory=list)
 
@@ -79,15 +100,20 @@ class RobotRecord:
         entries = (self.joints, self.driven, self.action_clip, self.step_seconds, self.terms)
         return bool(self.numbers) or any(entries)
 
+    @property
+    def is_tracking(self) -> bool:
+        """Whether the policy follows a reference motion, which its file need not hold."""
+        return self.holds_motion or bool(self.anchor) or "motion" in self.commands
 
-def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> RobotRecord:
+
+def read_metadata(metadata: Mapping[str, str], ignored: Collection[str] = ()) -> RobotRecord:
     """Parses ONNX metadata into a robot's settings, and passes over the `ignored` keys."""
     remaining = {key: _decode_value(text) for key, text in metadata.items() if key not in ignored}
     with suppress(LookupError, TypeError, AttributeError, ValueError, ZeroDivisionError):
-        remaining |= _flatten_holosoma_config(remaining[_CONFIG])
-        del remaining[_CONFIG]
+        remaining |= flatten_config(remaining[CONFIG])
+        del remaining[CONFIG]
     remaining = {key: remaining[key] for key in remaining if key not in ignored}
-    remaining = {key: value for key, value in remaining.items() if value is not None}
+    remaining = {key: value for key, value in remaining.items() if value not in (None, [])}
 
     def take(keys: tuple[str, ...], read: Callable[[Any], Value]) -> MetadataEntry[Value] | None:
         """Parses the first of `keys` that is present, and marks it and equal synonyms as used.
@@ -98,7 +124,7 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
         for key in (key for key in keys if key in remaining):
             with suppress(TypeError, ValueError):
                 entries.append(MetadataEntry(key, read(remaining[key])))
-                if key.startswith(_CONFIG) or entries[-1].value == entries[0].value:
+                if key.startswith(CONFIG) or entries[-1].value == entries[0].value:
                     del remaining[key]
         return entries[0] if entries else None
 
@@ -123,50 +149,31 @@ def read_metadata(metadata: Mapping[str, str], ignored: Collection[str]) -> Robo
             del numbers["kp"], numbers["kd"]
     term_settings = {name: take(keys, parse_per_term) for name, keys in _TERM_SETTING_KEYS.items()}
     commands = take(("command_names",), _parse_names)
+    ranges = None
+    with suppress(LookupError, TypeError, ValueError):
+        ranges = [_parse_range(remaining["command_ranges"][name]) for name in _COMMAND_RANGES]
     return RobotRecord(
         joints=take(("joint_names", "dof_names"), _parse_names),
         driven=take(("action_joint_names",), _parse_names),
         numbers=numbers,
-        action_clip=take(("clip_actions", f"{_CONFIG}.action_clip_value"), _parse_positive),
-        step_seconds=take((f"{_CONFIG}.control_period",), _parse_positive),
+        action_clip=take(("clip_actions", f"{CONFIG}.action_clip_value"), _parse_positive),
+        step_seconds=take((f"{CONFIG}.control_period", "control_dt", "step_dt"), _parse_positive),
         terms=terms,
         term_settings={name: entry for name, entry in term_settings.items() if entry},
         commands=commands.value if commands else [],
+        command_ranges=ranges,
+        observation_clip=take((f"{CONFIG}.clip_observations",), _parse_positive),
+        gait_period=take((f"{CONFIG}.gait_period",), _parse_positive),
+        anchor=take(("anchor_body_name", f"{CONFIG}.body_name_ref"), _parse_name),
+        bodies=take(("body_names",), _parse_names),
+        motors={
+            name: entry
+            for name, keys in _MOTOR_KEYS.items()
+            if (entry := take(keys, _parse_numbers))
+        },
+        is_holosoma="dof_names" in metadata,
         unused=[key for key in remaining if not _IRRELEVANT.fullmatch(key)],
     )
-
-
-def _flatten_holosoma_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the action, timing and observation settings of holosoma's config as flat keys."""
-    robot, settings = config.get("robot", {}), dict[str, Any]()
-    control = robot.get("control", {})
-    if angles := robot.get("init_state", {}).get("default_joint_angles"):
-        settings["default_joint_angles"] = [angles[name] for name in robot["dof_names"]]
-    if control.get("action_scales_by_effort_limit_over_p_gain"):
-        # The keys of the gains are parts of the joints' names.
-        gains = [
-            [gain for part, gain in control["stiffness"].items() if part in name][-1]
-            for name in robot["dof_names"]
-        ]
-        limits = zip(robot["dof_effort_limit_list"], gains, strict=True)
-        scale = control["action_scale"]
-        settings["action_scale"] = [scale * limit / gain for limit, gain in limits]
-    else:
-        settings["action_scale"] = control.get("action_scale")
-    if control.get("clip_actions"):
-        settings["action_clip_value"] = control["action_clip_value"]
-    if control.get("control_type", "P") != "P":
-        settings["control_type"] = control["control_type"]
-    if simulation := config.get("simulator", {}).get("config", {}).get("sim"):
-        settings["control_period"] = simulation["control_decimation"] / simulation["fps"]
-    if group := config.get("observation", {}).get("groups", {}).get("actor_obs"):
-        # holosoma joins its terms in alphabetical order.
-        terms = dict(sorted(group["terms"].items()))
-        settings["observation_names"] = list(terms)
-        settings["observation_scales"] = [term.get("scale", 1) for term in terms.values()]
-        settings["history_length"] = [group.get("history_length", 1)] * len(terms)
-        settings |= {f"{name}.clip": term.get("clip") for name, term in terms.items()}
-    return {f"{_CONFIG}.{key}": value for key, value in settings.items()}
 
 
 def _decode_value(text: str) -> Any:
@@ -190,9 +197,21 @@ def _split_items(value: Any, separator: str) -> list[Any]:
 def _parse_names(value: Any) -> list[str]:
     """Returns a metadata value as a list of names, and raises TypeError if it is not one."""
     names = _split_items(value, ",")
-    if not all(isinstance(name, str) for name in names):
+    if not names or not all(isinstance(name, str) for name in names):
         raise TypeError("Names should be text.")
     return names
+
+
+def _parse_name(value: Any) -> str:
+    """Returns a metadata value as one name, and raises an error if it is not one."""
+    (name,) = _parse_names(value)
+    return name
+
+
+def _parse_range(value: Any) -> list[float]:
+    """Returns a metadata value as its lower and upper bound, and raises ValueError otherwise."""
+    low, high = sorted(_parse_numbers(value))
+    return [low, high]
 
 
 def _parse_numbers(value: Any, separator: str = ",", finite: bool = True) -> list[float]:

@@ -96,6 +96,19 @@ class Motion:
         }
         return replace(motion, quaternion_order=spec.quaternion, **arrays)
 
+    def between(self, start: float, end: float) -> "Motion":
+        """Returns the part between the frames nearest to two times. `end` may lie past the end."""
+        if self.fps is None:
+            raise SetupError("It does not say how fast it plays; give robot.motion.fps.")
+        last = len(self.joint_angles) - 1
+        first, final = (round(min(time * self.fps, last)) for time in (start, end))
+        if final <= first:
+            raise SetupError(
+                f"It lasts {last / self.fps:.4g} s, and robot.motion.between leaves nothing."
+            )
+        arrays: dict[str, Any] = {name: a[first : final + 1] for name, a in self._arrays().items()}
+        return replace(self, **arrays)
+
     def to_bytes(self) -> bytes:
         """Returns the motion as one file. The same motion gives the same bytes."""
         arrays = {name: np.ascontiguousarray(a, np.float64) for name, a in self._arrays().items()}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 from typing_extensions import Self
 
-from policyfuzz_services.domain.model import Model, Positive, Seconds, omitted_unless_set
+from policyfuzz_services.domain.model import Instant, Model, Positive, Seconds, omitted_unless_set
 from policyfuzz_services.robot.scene.spec import HASH_PATTERN
 from policyfuzz_services.robot.values import Amount, Names
 
@@ -37,6 +37,8 @@ class MotionSpec(Model):
     """The body whose pose is compared with the motion's; by default the file's, or the base."""
     limbs: Names = omitted_unless_set([])
     """The bodies whose heights are compared; by default the last link of each limb."""
+    between: list[Instant] = omitted_unless_set([], min_length=2, max_length=2)
+    """The times in the file `[from, until]` of the part to follow; by default all of it."""
     start_frame: Amount = omitted_unless_set(0.0)
     """The frame in which an episode starts, counted in policy steps: fixed, or varying."""
 
