@@ -131,7 +131,7 @@ def test_torchscript_with_a_state_converts_to_the_same_bytes_each_time(tmp_path)
     ("make", "trust", "said"),
     [
         (InBuffers, False, "--trust-code"),
-        (lambda: Explicit(False), True, "several arguments"),
+        (lambda: Explicit(False), True, "several inputs"),
     ],
 )
 def test_torchscript_that_cannot_be_followed_is_refused(tmp_path, make, trust, said):

@@ -46,7 +46,13 @@ def check_motion(path: Path, target: TargetEnvironment, ignored: list[str]) -> l
     spec = robot.motion
     if not (spec and spec.stored and target.info and target.info.robot):
         return []
-    own = read_motion(path, MotionSpec() if spec.file else spec)
+    try:
+        own = read_motion(path, MotionSpec() if spec.file else spec)
+    except SetupError:
+        # A graph that returns only part of a motion is the usual reason for naming a file.
+        if spec.file:
+            return []
+        raise
     if _is_stored(own, spec):
         return []
     difference = "the set-up's motion is another policy's"
@@ -64,9 +70,9 @@ def with_time_group(robot: RobotSpec) -> RobotSpec:
         return robot
     groups = {name or OBSERVATION: group for name, group in robot.groups.items()}
     groups[TIME_INPUT] = ObservationGroup.model_validate(["motion_frame"])
-    plain = {"observation", "history", "history_order", "history_start"}
-    keys = {key: getattr(robot, key) for key in robot.model_fields_set - plain}
-    return RobotSpec.model_construct(**keys | {"observation_groups": groups})
+    plain = ("observation", "history", "history_order", "history_start")
+    defaults = {key: RobotSpec.model_fields[key].default for key in plain}
+    return robot.replace(observation_groups=groups, **defaults)
 
 
 def _is_stored(motion: Motion, spec: MotionSpec) -> bool:
