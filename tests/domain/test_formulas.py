@@ -113,9 +113,10 @@ def test_an_obligation_with_time_left_is_not_broken(text, is_met):
 
 
 def test_a_requirement_is_broken_from_the_step_at_which_that_is_known():
-    for text, steps in (("always(x < 2.5)", 3), ("always(eventually[0, 1](x < 1.5))", 3)):
+    beside_a_window = "always(x < 2.5 and x > 0 and mean[0, 2](x) < 9 and x < 8)"
+    for text in ("always(x < 2.5)", "always(eventually[0, 1](x < 1.5))", beside_a_window):
         evaluated, root = evaluation(text, x=[1, 2, 3, 4, 5])
-        assert evaluated.steps_until_broken(root).tolist() == [steps]
+        assert evaluated.steps_until_broken(root).tolist() == [3]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def format_estimate(estimate: Estimate) -> list[str]:
     if (estimate.broken or words.endings) and CRASH_RULE_MARGIN in words.existing(rates):
         subject = f"at which it {words.verb}" if words.endings else "of the crash rule alone"
         lines.append(f"The rate {subject} is {rate_text(rates[CRASH_RULE_MARGIN])}.")
-    lines += _ending_sentences(estimate)
+    lines += ending_sentences(estimate)
     for name, count in estimate.broken.items():
         rate = f"; its rate is {rate_text(rates[name])}" if name in rates else ""
         lines.append(f"The requirement {name} is broken in {count:,}{rate}.")
@@ -78,7 +78,7 @@ def estimate_section(estimate: Estimate) -> Section:
     return Section(
         "Failure rate",
         [
-            " ".join([*estimate_summary(estimate), *_ending_sentences(estimate)]),
+            " ".join([*estimate_summary(estimate), *ending_sentences(estimate)]),
             rates if len(estimate.rates) > 1 else None,
             likeliest if estimate.likeliest else None,
         ],
@@ -173,7 +173,7 @@ def rate_gate_suites(
     return suites
 
 
-def _ending_sentences(estimate: Estimate) -> list[str]:
+def ending_sentences(estimate: Estimate) -> list[str]:
     """Returns a sentence that tells a robot's endings apart, if it has several and met any."""
     counts = format_ending_counts(estimate.ended, "random case")
     return [f"The agent {counts}."] if counts and len(estimate.ended) > 1 else []
@@ -192,7 +192,7 @@ def _rate_case(check: str, estimate: Estimate, limit: float, gate: Gate) -> Juni
     rate, subject, details = estimate.rates[check], "Its rate", []
     if check == CRASH_RULE_MARGIN and estimate.endings:
         subject = f"The rate at which the agent {CrashWords(estimate.endings).verb}"
-        details = _ending_sentences(estimate)
+        details = ending_sentences(estimate)
     comparison = f"{subject} is {rate_text(rate)}, and the limit {format_percent(limit)}."
     message = " ".join([comparison, *details])
     if rate.high >= limit:

@@ -21,7 +21,7 @@ from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Overview
 from policyfuzz_services.jobs.envelope.models import Envelope
 from policyfuzz_services.jobs.estimate.models import Estimate
-from policyfuzz_services.jobs.estimate.report import brief_rate_text, rate_text
+from policyfuzz_services.jobs.estimate.report import brief_rate_text, ending_sentences, rate_text
 from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.metrics.analysis.clustering import measure_diversity
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
@@ -148,6 +148,7 @@ def finding_sentences(
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
         if len(estimate.rates) > 1 and estimate.failures:
             sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
+        sentences += ending_sentences(estimate)
     if endings := format_ending_counts(ended, "test"):
         sentences.append(f"In the search the agent {endings}.")
     if broken := [

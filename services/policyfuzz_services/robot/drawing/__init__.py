@@ -143,12 +143,12 @@ class DrawnRobot(RobotEpisodes):
         self._camera.aim(camera, self._canvas.model, self._canvas.data, is_steered)
 
     def decorate(self, scene: Any) -> None:
-        """Adds a background, a grid, the terrain, the arrows and the ghost to a drawn scene."""
+        """Adds a background, the terrain, a grid, the arrows and the ghost to a drawn scene."""
         scene.flags[mujoco.mjtRndFlag.mjRND_FOG] = not appearance.has_sky(self._canvas.model)
-        for floor in self._plain_floors:
-            self._add_grid(scene, floor)
         if self.batch.setup.scene.has_terrain:
             self._add_tiles(scene)
+        for floor in self._plain_floors:
+            self._add_grid(scene, floor)
         for body, (vector, when) in self._arrows.items():
             if self.batch.state.time[0] - when <= _ARROW_SECONDS:
                 self._add_arrow(scene, body, vector)
