@@ -45,7 +45,7 @@ def write_setup(name, **robot):
 def tracking_setup():
     np.savetxt("jump.csv", jump(), delimiter=",")
     motion = {"file": "jump.csv", "fps": 50, "quaternion": "wxyz"}
-    return write_setup("jump.yaml", motion=motion, endings=ENDINGS, command={})
+    return write_setup("jump.yaml", motion=motion, endings=ENDINGS, command={"forward": 0})
 
 
 @pytest.mark.slow
@@ -128,10 +128,10 @@ def test_the_ghost_has_the_pose_of_the_robot_s_frame(local):
         joint_angles=frames[:, 7:],
     )
     stored = {"stored": local.metrics.put_policy(motion.to_bytes()), "start_frame": 8}
-    env = EnvironmentSpec(name="quadruped", robot={"motion": stored, "command": {}, "start": {}})
+    env = EnvironmentSpec(name="quadruped", robot={"motion": stored, "start": {"noise": 1e-9}})
     robot = local.simulation.environment(env)._inner
     canvas = ShapesCanvas(robot.setup.scene.model)
-    batch = robot._new_batch(Cases.of(np.zeros((1, 1))))
+    batch = robot._new_batch(Cases.of(np.zeros((1, 3))))
     with closing(drawing.DrawnRobot(batch, robot.frame, canvas)) as episode:
         first = episode.picture()
         assert len(first) > 8
