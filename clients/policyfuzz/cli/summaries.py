@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from policyfuzz.cli.command import Output
 from policyfuzz.cli.progress import progress_bar
 from policyfuzz_services.domain.exit_status import NO_GATE, GateFlags
+from policyfuzz_services.domain.failures import ending_verb
 from policyfuzz_services.domain.summary import Summary
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.reporting import notice_text, summary_text
-from policyfuzz_services.reporting.endings import CrashWords, ending_verb, read_ending_counts
+from policyfuzz_services.reporting.endings import CrashWords, read_ending_counts
 from policyfuzz_services.reporting.motion.counts import read_motion_evidence
 from policyfuzz_services.reporting.phrases import shell_quote
 from policyfuzz_services.reporting.summary_text import search_gate_sentence

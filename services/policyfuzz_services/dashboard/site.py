@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import flask
 
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
+from policyfuzz_services.domain.failures import ending_margin_name
 from policyfuzz_services.domain.notices.campaigns import DAMAGED_RESULT
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.services import Campaigns, Queries
@@ -22,7 +23,7 @@ from policyfuzz_services.jobs.service import Jobs
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.jobs.triage.models import TRIAGES, Triage
 from policyfuzz_services.metrics.store.job_results import ResultSeries
-from policyfuzz_services.reporting.endings import margin_of, robot_endings
+from policyfuzz_services.reporting.endings import robot_endings
 from policyfuzz_services.reporting.motion.report import motion_sentences
 from policyfuzz_services.runtime.files import damaged_file_error, parse_document
 
@@ -168,7 +169,9 @@ class CampaignView:
         counts = dict.fromkeys(robot_endings(self.info), self.overview.met_crash_rule)
         if len(counts) > 1 and self.overview.met_crash_rule:
             for ending in counts:
-                is_met = ColumnRange(column=f"extra_{margin_of(ending)}", high=-math.ulp(0))
+                is_met = ColumnRange(
+                    column=f"extra_{ending_margin_name(ending)}", high=-math.ulp(0)
+                )
                 query = Query(campaign=self.name, outcome="crash", ranges=[is_met], limit=1)
                 counts[ending] = current_site().queries.tests(query).total
         return counts

@@ -16,6 +16,8 @@ BROKEN_AT = "broken_at"
 MET_CRASH_RULE = "met_crash_rule"
 """The extra that is 1 if the episode was a crash even without its requirements."""
 COVERAGE_PREFIX = "coverage_"
+FALL, DROP = "fall", "drop"
+"""The built-in endings of robots."""
 FOLLOWS_MOTION = "follows_motion"
 OWN_BROKEN_AT = {FOLLOWS_MOTION: "motion_lost_at"}
 """For the requirements that need one, the extra that holds `BROKEN_AT` of that one alone."""
@@ -96,6 +98,16 @@ class CrashRule(Model):
 def margin_name(requirement: str) -> str:
     """Returns the name of the extra that holds a requirement's margin."""
     return f"margin_{requirement}"
+
+
+def ending_margin_name(ending: str) -> str:
+    """Returns the name of an ending's margin as a signal, and of its least value as an extra."""
+    return f"{ending}_margin"
+
+
+def ending_verb(ending: str) -> str:
+    """Returns what an agent does that meets an ending, such as "falls" or "ends in too_far"."""
+    return {FALL: "falls", DROP: "drops the object"}.get(ending, f"ends in {ending}")
 
 
 def coverage_names(requirement: str, conjuncts: int) -> list[str]:

@@ -9,7 +9,15 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Arrays
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, MET_CRASH_RULE, margin_name
+from policyfuzz_services.domain.failures import (
+    CRASH_RULE_MARGIN,
+    DROP,
+    FALL,
+    MET_CRASH_RULE,
+    ending_margin_name,
+    ending_verb,
+    margin_name,
+)
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.reporting.phrases import format_count, join_words
@@ -19,20 +27,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-FALL = "fall"
-_VERBS = {FALL: "falls", "drop": "drops the object"}
-_NOUNS = {FALL: "fall", "drop": "drop of the object"}
+_NOUNS = {FALL: "fall", DROP: "drop of the object"}
 _FALLING_TASKS = ("Hopper", "Walker2d", "Humanoid")
-
-
-def ending_verb(ending: str) -> str:
-    """Returns what an agent does that meets an ending, such as "falls" or "ends in too_far"."""
-    return _VERBS.get(ending, f"ends in {ending}")
-
-
-def margin_of(ending: str) -> str:
-    """Returns the name of the signal, and of the extra, that holds a robot's ending's margin."""
-    return f"{ending}_margin"
 
 
 def known_endings(manifest: Manifest) -> list[str] | None:
@@ -49,7 +45,7 @@ def robot_endings(info: EnvironmentInfo) -> list[str]:
 
 def met_endings(endings: Sequence[str], extras: Mapping[str, Any]) -> list[str]:
     """Returns the endings whose margins are below zero in one episode's extras."""
-    return [ending for ending in endings if (extras.get(margin_of(ending)) or 0) < 0]
+    return [ending for ending in endings if (extras.get(ending_margin_name(ending)) or 0) < 0]
 
 
 def read_ending_counts(directory: "CampaignDirectory") -> dict[str, int]:
@@ -57,7 +53,7 @@ def read_ending_counts(directory: "CampaignDirectory") -> dict[str, int]:
     endings = robot_endings(directory.manifest.environment)
     counts = Counter(dict.fromkeys(endings, 0))
     if endings and directory.summary().crashes:
-        margins = list(map(margin_of, endings))
+        margins = list(map(ending_margin_name, endings))
         for table in directory.tables(["outcome", *(f"extra_{name}" for name in margins)]):
             crashed = table["outcome"].to_numpy() == "crash"
             extras = {name: table[f"extra_{name}"].to_numpy()[crashed] for name in margins}
@@ -67,7 +63,7 @@ def read_ending_counts(directory: "CampaignDirectory") -> dict[str, int]:
 
 def count_endings(endings: Sequence[str], extras: Arrays) -> dict[str, int]:
     """Returns how many of a robot's episodes met each of its endings."""
-    return {ending: int(np.sum(extras[margin_of(ending)] < 0)) for ending in endings}
+    return {ending: int(np.sum(extras[ending_margin_name(ending)] < 0)) for ending in endings}
 
 
 def format_ending_counts(counts: Mapping[str, int], noun: str) -> str:

@@ -13,7 +13,13 @@ from PIL import Image
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.failures import UNBOUNDED, failure_steps, margin_name
+from policyfuzz_services.domain.failures import (
+    UNBOUNDED,
+    ending_margin_name,
+    ending_verb,
+    failure_steps,
+    margin_name,
+)
 from policyfuzz_services.domain.formulas import syntax
 from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.robustness import FormulaEvaluator
@@ -23,7 +29,7 @@ from policyfuzz_services.domain.records import Cases, Needs, Results
 from policyfuzz_services.domain.text import escape_control_characters
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.endings import ending_verb, extras_in_row, margin_of, met_endings
+from policyfuzz_services.reporting.endings import extras_in_row, met_endings
 from policyfuzz_services.robot.terms.endings import FALLEN_TILT
 from policyfuzz_services.rollout.evaluator import Evaluator
 from policyfuzz_services.rollout.observation_names import state_labels
@@ -166,8 +172,8 @@ def _ending_panels(
         title = f"It {ending_verb(ending)}" if met else f"The ending {ending} (not met)"
         # The usual fall is recorded as the two signals behind it, which say more than its margin.
         bounds = {"tilt": FALLEN_TILT, "height": info.robot.fallen_height}
-        if margin_of(ending) in signals:
-            bounds = {margin_of(ending): 0}
+        if ending_margin_name(ending) in signals:
+            bounds = {ending_margin_name(ending): 0}
         for name, bound in bounds.items():
             yield _Panel(f"{title}: {name}", {name: signals[name]}, [bound])
 

@@ -1,10 +1,10 @@
 """A replay as text for a terminal."""
 
+from policyfuzz_services.domain.failures import ending_verb
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.jobs.replay.models import Replay
 from policyfuzz_services.jobs.replay.notices import REPLAY_DIFFERS
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.endings import ending_verb
 from policyfuzz_services.reporting.phrases import join_words, written_file_lines
 
 _MOST_LISTED = 10

@@ -8,6 +8,7 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError
+from policyfuzz_services.domain.failures import FALL
 from policyfuzz_services.domain.notices.notice import deduplicate_notices
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.context import JobContext
@@ -38,7 +39,6 @@ from policyfuzz_services.metrics.store.directory import (
     sample_cases,
     sample_rows,
 )
-from policyfuzz_services.reporting.endings import FALL
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
 from policyfuzz_services.rollout.observation_names import observation_names

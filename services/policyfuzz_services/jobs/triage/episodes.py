@@ -15,7 +15,12 @@ import pyarrow.compute as pc
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.failures import MET_CRASH_RULE, failure_steps, margin_name
+from policyfuzz_services.domain.failures import (
+    MET_CRASH_RULE,
+    ending_margin_name,
+    failure_steps,
+    margin_name,
+)
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases, Needs, Results, Verdict
 from policyfuzz_services.domain.summary import Manifest
@@ -29,7 +34,7 @@ from policyfuzz_services.metrics.store.segments import (
     failure_columns,
     failure_steps_from_table,
 )
-from policyfuzz_services.reporting.endings import known_endings, margin_of, robot_endings
+from policyfuzz_services.reporting.endings import known_endings, robot_endings
 from policyfuzz_services.rollout.evaluator import Evaluator, split_for_memory
 
 T = TypeVar("T")
@@ -274,14 +279,14 @@ def _separate_endings(info: EnvironmentInfo) -> list[str]:
 def _check_extras(info: EnvironmentInfo) -> list[str]:
     """Returns the names of the extra columns that tell which checks an episode broke."""
     names = [MET_CRASH_RULE, *map(margin_name, info.requirements)] if info.requirements else []
-    return [*names, *map(margin_of, _separate_endings(info))]
+    return [*names, *map(ending_margin_name, _separate_endings(info))]
 
 
 def _broken_checks(crashed: Array, extras: Arrays, info: EnvironmentInfo) -> Array:
     """Returns a mask of the broken checks, with a row for each episode and a column for each."""
     broken = [extras[margin_name(name)] < 0 for name in info.requirements]
     if endings := _separate_endings(info):
-        by_rule = [extras[margin_of(ending)] < 0 for ending in endings]
+        by_rule = [extras[ending_margin_name(ending)] < 0 for ending in endings]
     else:
         by_rule = [(extras[MET_CRASH_RULE] == 1) | ~np.any(broken, axis=0) if broken else crashed]
     return np.asarray(np.column_stack([*by_rule, *broken]) & crashed[:, None])

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.failures import FALL, ending_verb
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage import models
 from policyfuzz_services.jobs.triage.models import Example, ExampleReplay, Mode, Triage
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.endings import FALL, ending_verb
 from policyfuzz_services.reporting.page import Block, Plot, Section, SectionSource
 from policyfuzz_services.reporting.phrases import (
     format_count,

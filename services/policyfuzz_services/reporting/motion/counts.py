@@ -12,9 +12,13 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.failures import FOLLOWS_MOTION, OWN_BROKEN_AT, margin_name
+from policyfuzz_services.domain.failures import (
+    FOLLOWS_MOTION,
+    OWN_BROKEN_AT,
+    ending_margin_name,
+    margin_name,
+)
 from policyfuzz_services.domain.model import Model
-from policyfuzz_services.reporting.endings import margin_of
 
 if TYPE_CHECKING:
     from policyfuzz_services.metrics.store.directory import CampaignDirectory
@@ -128,7 +132,7 @@ class MotionCounter:
         size = max(1, round(seconds / info.step_seconds))
         # The last part takes what is left over, so that none is a sliver.
         self._edges = np.append(size * np.arange(max(1, round(length / size))), length)
-        self._margins = {name: margin_of(name) for name in info.robot.endings}
+        self._margins = {name: ending_margin_name(name) for name in info.robot.endings}
         if FOLLOWS_MOTION in info.requirements:
             self._margins = {FOLLOWS_MOTION: margin_name(FOLLOWS_MOTION)} | self._margins
         self._episodes, self._visits = 0, np.zeros(length, np.int64)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from policyfuzz_services.domain.failures import FOLLOWS_MOTION
-from policyfuzz_services.reporting.endings import ending_verb
+from policyfuzz_services.domain.failures import FOLLOWS_MOTION, ending_verb
 from policyfuzz_services.reporting.motion.counts import MotionCounts, MotionEvidence, Stretch
 from policyfuzz_services.reporting.page import Plot, Section
 from policyfuzz_services.reporting.phrases import format_count, join_words
