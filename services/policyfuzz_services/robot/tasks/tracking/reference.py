@@ -34,7 +34,9 @@ class Reference:
         quaternions = sample.spherical(motion.base_quaternions)
         self.qpos = np.tile(robot.start.qpos, (sample.count, 1))
         self.qpos[:, model.jnt_qposadr[self.joints]] = sample.linear(motion.joint_angles)
-        self._refuse_impossible_angles()
+        if not motion.joints and motion.body_positions is None:
+            # Nothing else would show that the columns are in another order.
+            self._refuse_impossible_angles()
         anchor = spec.anchor or motion.anchor
         self.anchor = self._find_body(anchor, "robot.motion.anchor") if anchor else robot.base.body
         self.limbs = np.array(
@@ -92,10 +94,10 @@ class Reference:
         return joints
 
     def _refuse_impossible_angles(self) -> None:
-        """Refuses a motion that has a joint far outside its range for much of the time."""
+        """Refuses a motion that has a joint far outside its range for most of the time."""
         model, joints = self._robot.model, self.joints
         angles, (lows, highs) = self.qpos[:, model.jnt_qposadr[joints]], model.jnt_range[joints].T
-        excess = np.quantile(np.maximum(lows - angles, angles - highs), 0.9, axis=0)
+        excess = np.median(np.maximum(lows - angles, angles - highs), axis=0)
         excess *= model.jnt_limited[joints]
         if excess.max() > _RANGE_SLACK:
             raise SetupError(
