@@ -15,6 +15,7 @@ from policyfuzz.campaign import Campaign
 from policyfuzz_services.campaign_file.setup import Setup, stored_code
 from policyfuzz_services.domain.errors import InfrastructureError, SetupError
 from policyfuzz_services.domain.notices.notice import WithNotices
+from policyfuzz_services.domain.services import ignore_progress
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.init.generate import InitResult, write_campaign_file
@@ -101,10 +102,18 @@ def resume(
 
 @signatures.takes_setup_options
 def check(
-    file: Path | str | None = None, *, trust_code: bool = False, **options: object
+    file: Path | str | None = None,
+    *,
+    trust_code: bool = False,
+    progress: Callable[[str], None] | None = None,
+    **options: object,
 ) -> list[Finding]:
-    """Examines the set-up that `run` would get, and returns what passed and what did not."""
-    return embedded.check_setup(Setup.of(file, options, trust_code))
+    """Examines the set-up that `run` would get, and returns what passed and what did not.
+
+    Args:
+        progress: Called with the name of each check as it begins.
+    """
+    return embedded.check_setup(Setup.of(file, options, trust_code), progress or ignore_progress)
 
 
 def _open_finished_campaign(path: Path, summary: Summary) -> Campaign:

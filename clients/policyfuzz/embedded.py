@@ -54,10 +54,11 @@ def resume_campaign(
         return _watch_until_stopped(campaigns, resumed.id, folder, progress)
 
 
-def check_setup(setup: Setup) -> list[Finding]:
+def check_setup(setup: Setup, progress: Callable[[str], None]) -> list[Finding]:
     """Runs the preflight of a set-up, and returns its findings."""
+    progress("environment and agent")
     with embedded_campaigns(Path(), setup.code, setup.stated.workers) as campaigns:
-        return campaigns.check(setup.spec(campaigns.upload, campaigns.describe))
+        return campaigns.check(setup.spec(campaigns.upload, campaigns.describe), progress)
 
 
 def run_job(request: Request, listener: Callable[[JobProgress], None]) -> Any:

@@ -17,6 +17,7 @@ from policyfuzz_services.domain.errors import (
     SetupError,
     suggest,
 )
+from policyfuzz_services.domain.services import ignore_progress
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.jobs.registry import JOBS
@@ -56,12 +57,19 @@ class Server:
 
     @signatures.takes_setup_options
     def check(
-        self, file: Path | str | None = None, *, trust_code: bool = False, **options: object
+        self,
+        file: Path | str | None = None,
+        *,
+        trust_code: bool = False,
+        progress: Callable[[str], None] | None = None,
+        **options: object,
     ) -> list[Finding]:
         """Examines a set-up on the server, and returns the findings, as `policyfuzz.check` does
         here.
         """
-        return self._campaigns.check(self._upload_setup(Setup.of(file, options, trust_code)))
+        setup, progress = Setup.of(file, options, trust_code), progress or ignore_progress
+        progress("environment and agent")
+        return self._campaigns.check(self._upload_setup(setup), progress)
 
     @signatures.takes_setup_options
     def submit(

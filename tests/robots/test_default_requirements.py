@@ -1,7 +1,6 @@
 """A robot's default requirements pass good policies, and catch those that nobody would ship."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -22,16 +21,14 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
-from policyfuzz_services.robot.preflight.mistakes import candidate_fixes
 from policyfuzz_services.robot.quadruped import AGENT, SETTINGS
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.contacts import ContactCounters, body_geoms
 from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.scene.packing import pack_scene
 from policyfuzz_services.robot.spec import RobotSpec
-from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
 from policyfuzz_services.runtime import quadruped
-from tests.support.robots import walking_finding
+from tests.support.robots import trial_finding, try_only
 from tests.support.services import rollout
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -135,16 +132,12 @@ def test_a_bad_policy_breaks_just_its_requirement(local, example, policy, expect
 def test_the_adapter_is_blamed_only_if_a_change_makes_the_robot_good(
     local, example, monkeypatch, policy, forward, code
 ):
-    def command_scales_and_rates(*arguments, **keywords):
-        fixes = candidate_fixes(*arguments, **keywords)
-        return [fix for fix in fixes if re.search("scale .* command$|^decimation", fix.advice)]
-
     # Each fix costs a walk, and these are the ones that can hide a slow or a tiring policy.
-    monkeypatch.setattr(robot_preflight, "candidate_fixes", command_scales_and_rates)
+    try_only(monkeypatch, "scale .* command$|^decimation")
     spec = example("playground_go1")
     env = env_of(spec, {"forward": forward})
     spec = spec.replace(env=EnvironmentSpec(**env), agent=bad_policy(local, policy))
-    finding = walking_finding(local, spec)
+    finding = trial_finding(local, spec)
     assert finding.passed and finding.notice.code == code
     assert finding.notice.is_blocking == (code == "adapter-suspect")
 

@@ -6,9 +6,7 @@ import pytest
 
 from benchmarks.sim2sim import ROBOTS, PlainRobot
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.robot.preflight.mistakes import candidate_fixes
-from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
-from tests.support.robots import walking_finding
+from tests.support.robots import trial_finding, try_only
 from tests.support.services import rollout
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
@@ -163,19 +161,14 @@ def swapped(robot, joints):
     ],
 )
 def test_the_preflight_names_a_mistake(local, example, monkeypatch, mistake, code, change):
-    def right_fix_and_some_others(*arguments, **keywords):
-        fixes = enumerate(candidate_fixes(*arguments, **keywords))
-        similar = "the joint order" if mistake is by_depth else change
-        return [fix for index, fix in fixes if fix.advice.startswith(similar) or index % 20 == 5]
-
     # Each fix costs a walk. The right adapter and one mistake still meet all of them.
     if mistake not in (no_mistake, swapped):
-        monkeypatch.setattr(robot_preflight, "candidate_fixes", right_fix_and_some_others)
+        try_only(monkeypatch, "^the joint order" if mistake is by_depth else f"^{change}", 20)
     spec = example("unitree_g1")
     joints = local.simulation.describe(spec.env).robot.joints
     wrong = mistake(spec.env.robot.model_dump(), joints)
     spec = spec.replace(env=spec.env.parse(changed(spec, wrong), ""))
-    finding = walking_finding(local, spec)
+    finding = trial_finding(local, spec)
     assert [notice.code for notice in finding.notices] == ([code] if code else [])
     assert not code or finding.notice.facts["change"].startswith(change)
     assert finding.passed == ("falls" not in finding.detail) and "ground" not in finding.detail

@@ -13,9 +13,9 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
 from policyfuzz_services.robot.scene.packing import pack_scene
-from policyfuzz_services.robot.tasks.locomotion import preflight as robot_preflight
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.files import bundled_agents
+from tests.support.robots import try_only
 from tests.support.services import rollout, services_in
 
 pytestmark = pytest.mark.usefixtures("brief_repeatability_check")
@@ -205,7 +205,7 @@ def test_a_served_campaign_has_the_embedded_digest(tmp_path):
 def test_a_campaign_keeps_its_scene_and_the_commands_work_on_it(cli, monkeypatch):
     for variable in ("DISPLAY", "WAYLAND_DISPLAY"):
         monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
+    try_only(monkeypatch, "^$")
     shutil.copy(quadruped.SCENE, "dog.xml")
     env = {"name": "robot", "robot": SETTINGS | {"scene": "dog.xml"}, "horizon": "3s"}
     env["disturbances"] = {"shove": {"kind": "kick", "velocity_y": {"range": [0, 3]}, "at": "1s"}}
@@ -233,7 +233,7 @@ def test_the_preflight_gives_sizes_term_by_term(cli):
 
 @pytest.mark.slow
 def test_the_preflight_says_that_uneven_ground_may_be_the_cause(cli, monkeypatch):
-    monkeypatch.setattr(robot_preflight, "candidate_fixes", lambda *_, **__: [])
+    try_only(monkeypatch, "^$")
     step = '<worldbody><geom type="box" size="0.1 5 0.1" pos="1 0 0" contype="1"/>'
     Path("dog.xml").write_text(quadruped.SCENE.read_text().replace("<worldbody>", step))
     robot = SETTINGS | {"scene": "dog.xml", "kp": 0.1, "command": {"forward": 0.5}}

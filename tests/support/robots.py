@@ -1,7 +1,8 @@
-"""The walking test in this process, and versions of Go1's policy that nobody would ship."""
+"""The preflight's trial in this process, and versions of Go1's policy that nobody would ship."""
 
 import functools
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +10,17 @@ import onnxruntime
 
 from policyfuzz_services.campaign.backends import Backends
 from policyfuzz_services.campaign.resolve import resolve
-from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTest
+from policyfuzz_services.robot.preflight import trial
+from policyfuzz_services.robot.preflight.checks import check_adapter
+from policyfuzz_services.robot.preflight.fix import distinct_fixes
 from policyfuzz_services.rollout.runner import Runner
 
 _LAST_ACTION, _COMMAND = slice(33, 45), slice(45, 48)
 _RATE, _ACTION_SCALE = 50, 0.5
 
 
-def walking_finding(local, spec):
-    """Returns the finding of the preflight's walking test on a campaign's spec."""
+def trial_finding(local, spec):
+    """Returns the finding of the preflight's trial of a robot, on a campaign's spec."""
     # The default strategy would take seconds to import, and plays no part here.
     spec = spec.replace(strategy="random")
     backends = Backends(
@@ -28,7 +31,20 @@ def walking_finding(local, spec):
         workers=1,
     )
     with Runner(local.simulation, 1) as runner:
-        return WalkingTest(resolve(spec, backends), runner).finding()
+        return check_adapter(resolve(spec, backends), runner, lambda step: None)[0]
+
+
+def try_only(monkeypatch, pattern, one_other_in=0):
+    """Has trials try only the fixes whose advice matches, and a few others. Each costs a walk."""
+
+    def some_fixes(*arguments):
+        return [
+            fix
+            for index, fix in enumerate(distinct_fixes(*arguments), 1)
+            if re.search(pattern, fix.advice) or (one_other_in and index % one_other_in == 0)
+        ]
+
+    monkeypatch.setattr(trial, "distinct_fixes", some_fixes)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import click
 
 from policyfuzz.cli import options, summaries
 from policyfuzz.cli.command import Output, command, terminal
+from policyfuzz.cli.progress import step_progress
 from policyfuzz.cli.remote import is_job, watch_campaign, watch_job
 from policyfuzz.cli.standard_streams import checked_writes
 from policyfuzz_services.domain.errors import NotFoundError, SetupError
@@ -135,13 +136,14 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
     """Examine a set-up without starting a campaign."""
     from policyfuzz import api
 
-    if server:
-        from policyfuzz.server import Server
+    with step_progress("Checking") as progress:
+        if server:
+            from policyfuzz.server import Server
 
-        with Server(server) as remote:
-            findings = remote.check(file, **given)
-    else:
-        findings = api.check(file, **given)
+            with Server(server) as remote:
+                findings = remote.check(file, progress=progress, **given)
+        else:
+            findings = api.check(file, progress=progress, **given)
     failed = [finding for finding in findings if not finding.passed]
     lines = [_finding_line(finding) for finding in findings]
     document = {

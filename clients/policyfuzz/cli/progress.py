@@ -28,6 +28,19 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
 
 
 @contextmanager
+def step_progress(verb: str) -> Iterator[Callable[[str], None]]:
+    """Yields a callback for the name of each step: a spinner on a terminal, else a plain line."""
+    if not sys.stderr.isatty():
+        yield lambda step: say(f"{verb}: {step}")
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(verb) as status:
+        yield lambda step: status.update(Text(f"{verb}: {step}"))
+
+
+@contextmanager
 def _progress_log() -> Iterator[Callable[[str, float], None]]:
     """Yields a callback whose latest text is printed every few seconds, for logs.
 

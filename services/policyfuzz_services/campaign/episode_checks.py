@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.notices.campaigns import NOTHING_VARIES
 from policyfuzz_services.domain.records import Cases, Flag, Needs, Outcome, Results
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
@@ -21,7 +23,7 @@ from policyfuzz_services.rollout.runner import Runner, same_episodes
 
 _CASES_PER_ROUND = 8
 _STEPS_PER_CASE, _SECONDS_PER_CASE = 40, 0.04
-_EFFECT_CASES = 20
+_EFFECT_CASES, _FIRST_STEPS = 20, 20
 _COORDINATES_AT_ONCE = 40
 
 
@@ -61,6 +63,34 @@ def check_repeatability(
         if steps_left <= 0 or time.monotonic() > deadline:
             break
     return Repeatability(shares_state)
+
+
+def seems_repeatable(
+    runner: Runner, env: EnvironmentSpec, policy: PolicySpec, cases: Cases, results: Results
+) -> bool:
+    """Whether a quick look finds episodes the same together and alone, given their `results`.
+
+    Rounding that depends on the batch, and state that a policy keeps, show within a few steps. The
+    longest episode is run to its end, for randomness that comes later.
+    """
+    alone, early = env.replace(one_at_a_time=True), _stopping_after(_FIRST_STEPS)
+    together = runner.rollout(env, policy, cases, **early)
+    singly = runner.rollout(alone, policy, cases[::-1], **early)[::-1]
+    longest = results.steps.argmax(keepdims=True)
+    return bool(
+        same_episodes(together, singly).all()
+        and not together.has(Flag.RAN_ALONE).any()
+        and same_episodes(results[longest], runner.run(alone, policy, cases[longest])).all()
+    )
+
+
+def at_strongest(space: InputSpace, cases: Cases, prefix: str = "") -> Cases:
+    """Returns the cases with each disturbance at its strongest whose coordinates have `prefix`."""
+    inputs = cases.inputs.copy()
+    for index, coordinate in enumerate(space.coordinates):
+        if coordinate.role == "disturbance" and coordinate.name.startswith(prefix):
+            inputs[:, index] = coordinate.strongest
+    return replace(cases, inputs=inputs)
 
 
 class EffectCheck:
@@ -116,14 +146,12 @@ class EffectCheck:
             for index, c in enumerate(space.coordinates)
             if c.role != "input" and c.name.startswith(f"{name}.") and c.low != c.high
         ]
-        inputs = self._cases.inputs.copy()
-        for index in indices:
-            if space.coordinates[index].role == "disturbance":
-                inputs[:, index] = space.coordinates[index].strongest
-        cases = replace(self._cases, inputs=inputs)
+        cases = at_strongest(space, self._cases, f"{name}.")
         has_effect = any(
-            not _same_as_seen(self._run(some, others), self._run(some, self._disturbances)).all()
-            for some in (cases[:1], cases)
+            not _same_as_seen(
+                self._run(some, others, steps), self._run(some, self._disturbances, steps)
+            ).all()
+            for some, steps in _growing_trials(cases)
         )
         if not has_effect:
             detail = (
@@ -142,32 +170,49 @@ class EffectCheck:
         self, indices: list[int], cases: Cases, disabled: Sequence[str]
     ) -> list[int]:
         """Returns the coordinates that change no episode, trying one case first and then all."""
-        # Most show at once. One that matters only together with another needs more cases.
-        for some in (cases[:1], cases):
+        for some, steps in _growing_trials(cases):
             if indices:
-                indices = self._coordinates_without_effect(indices, some, disabled)
+                indices = self._coordinates_without_effect(indices, some, disabled, steps)
         return indices
 
     def _coordinates_without_effect(
-        self, indices: list[int], cases: Cases, disabled: Sequence[str]
+        self, indices: list[int], cases: Cases, disabled: Sequence[str], steps: int | None
     ) -> list[int]:
         """Returns the coordinates whose move to their farther bound changes none of the cases."""
-        space, idle, results = self._space, [], self._run(cases, disabled)
+        space, idle = self._space, []
         farthest = np.where(cases.inputs > (space.low + space.high) / 2, space.low, space.high)
         for start in range(0, len(indices), _COORDINATES_AT_ONCE):
             group = indices[start : start + _COORDINATES_AT_ONCE]
             moved = [np.where(np.arange(space.dim) == i, farthest, cases.inputs) for i in group]
-            variants = Cases.concatenate([replace(cases, inputs=inputs) for inputs in moved])
-            before = Results.concatenate([results] * len(group))
-            same = _same_as_seen(before, self._run(variants, disabled)).reshape(len(group), -1)
+            variants = [replace(cases, inputs=inputs) for inputs in moved]
+            results = self._run(Cases.concatenate([cases, *variants]), disabled, steps)
+            before = Results.concatenate([results[: len(cases)]] * len(group))
+            same = _same_as_seen(before, results[len(cases) :]).reshape(len(group), -1)
             idle += [index for index, row in zip(group, same, strict=True) if row.all()]
         return idle
 
-    def _run(self, cases: Cases, disabled: Sequence[str]) -> Results:
-        """Runs the agent on the cases, with the disturbances in `disabled` turned off."""
+    def _run(self, cases: Cases, disabled: Sequence[str], steps: int | None) -> Results:
+        """Runs the agent for `steps` or to the end, with the disturbances in `disabled` off."""
         spec = self._spec
-        needs = Needs(trajectories="all", seen=True) if self._disturbances else None
-        return self._runner.run(spec.env, spec.agent, cases, needs=needs, disabled=disabled)
+        needs = Needs(trajectories="all", seen=True) if self._disturbances else Needs()
+        options = _stopping_after(steps, needs)
+        return self._runner.run(spec.env, spec.agent, cases, disabled=disabled, **options)
+
+
+def _growing_trials(cases: Cases) -> list[tuple[Cases, int | None]]:
+    """Returns the cases in which to look for an effect, and for how many steps, cheapest first.
+
+    Most effects show at once. One that needs another coordinate's help needs more cases.
+    """
+    return [(cases[:1], _FIRST_STEPS), (cases[:1], None), (cases, None)]
+
+
+def _stopping_after(steps: int | None, needs: Needs | None = None) -> dict[str, Any]:
+    """Returns the options of a rollout whose episodes stop after so many steps, if any."""
+    return {
+        "needs": (needs or Needs()).replace(pause_step=steps),
+        "judge": lambda prefixes: np.ones(len(prefixes), dtype=bool),
+    }
 
 
 def _same_as_seen(first: Results, second: Results) -> Array:

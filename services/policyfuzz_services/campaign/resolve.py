@@ -18,8 +18,7 @@ from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.runtime.identity import with_current_versions
 
 DEFAULT_SECONDS = 60.0
-_MIN_BATCHES = 40
-_ROBOT_BATCH, _MIN_ROBOT_BATCHES = 192, 12
+_MIN_BATCHES, _MIN_EFFICIENT_BATCHES = 40, 12
 _LENGTH_SAMPLES = 11
 _MIN_LAG, _MAX_LAG = 3, 8
 
@@ -111,8 +110,6 @@ def _plan_strategy(spec: ResolvedSpec, info: EnvironmentInfo, backends: Backends
 
 def _default_batch_size(expected_tests: int, info: EnvironmentInfo) -> int:
     """Returns a batch size that is fast, yet lets the strategy act on feedback many times."""
-    size = expected_tests // _MIN_BATCHES
-    if info.robot:
-        # Its physics clears the caches, so the Python of each tick costs as much as ten robots.
-        size = max(size, min(_ROBOT_BATCH, expected_tests // _MIN_ROBOT_BATCHES))
+    efficient = min(info.efficient_batch_size, expected_tests // _MIN_EFFICIENT_BATCHES)
+    size = max(expected_tests // _MIN_BATCHES, efficient)
     return max(1, min(info.parallel_episodes, size))

@@ -14,7 +14,7 @@ from policyfuzz_services.campaign.preflight import run_full_preflight, run_prefl
 from policyfuzz_services.campaign.resolve import resolve
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import PolicyfuzzError
-from policyfuzz_services.domain.services import FileChunk
+from policyfuzz_services.domain.services import FileChunk, ignore_progress
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Manifest, Summary
 from policyfuzz_services.rollout.runner import Runner
@@ -72,9 +72,15 @@ class LocalCampaigns:
         """Returns the environment's spaces, horizon and defaults, from the simulation service."""
         return self._call_with_retries(self._submission_backends.simulation.describe, env)
 
-    def check(self, spec: CampaignSpec) -> list[Finding]:
+    def check(
+        self, spec: CampaignSpec, progress: Callable[[str], None] = ignore_progress
+    ) -> list[Finding]:
         """Runs the full preflight on a spec, and returns its findings without starting it."""
-        return self._call_with_retries(self._preflight, spec, run_full_preflight)
+        if not (spec.strategy or spec.settings):
+            # The default strategy takes seconds to import, and has nothing to check.
+            spec = spec.replace(strategy="random")
+        preflight = partial(run_full_preflight, progress=progress)
+        return self._call_with_retries(self._preflight, spec, preflight)
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
         """Runs the preflight, stores and queues the campaign, and returns its first summary."""

@@ -1,13 +1,13 @@
 """The campaign service over gRPC: its servicer and its client."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from grpc import ServicerContext as Context
 
 from policyfuzz_protos.v1 import campaign_pb2 as pb
 from policyfuzz_protos.v1 import campaign_pb2_grpc as pb_grpc
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.services import Campaigns, FileChunk
+from policyfuzz_services.domain.services import Campaigns, FileChunk, ignore_progress
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, Resources
 from policyfuzz_services.domain.summary import Finding, Summary
 from policyfuzz_services.runtime.rpc.channels import SLOW_CALL_SECONDS, Connection
@@ -90,8 +90,11 @@ class RemoteCampaigns:
         response = self._call(self._stub.DescribeEnvironment, request, SLOW_CALL_SECONDS)
         return unpack(EnvironmentInfo, response.info)
 
-    def check(self, spec: CampaignSpec) -> list[Finding]:
+    def check(
+        self, spec: CampaignSpec, progress: Callable[[str], None] = ignore_progress
+    ) -> list[Finding]:
         """Has the server run the preflight on a spec, and returns the findings."""
+        progress("all checks, on the server")
         response = self._call(self._stub.Check, pack(pb.CheckRequest, spec=spec), SLOW_CALL_SECONDS)
         return [unpack(Finding, finding) for finding in response.findings]
 

@@ -62,6 +62,10 @@ episodes to stop. Closing the generator cancels the work.
 """
 
 
+def ignore_progress(text: str) -> None:
+    """The progress listener of a caller that shows none."""
+
+
 def never_stop(prefixes: Prefixes) -> Array:
     """Returns a mask that stops none of the paused episodes."""
     return np.zeros(len(prefixes), dtype=bool)
@@ -305,8 +309,13 @@ class Campaigns(Protocol):
     def describe(self, env: EnvironmentSpec) -> EnvironmentInfo:
         """Returns the environment's spaces, horizon and defaults."""
 
-    def check(self, spec: CampaignSpec) -> list[Finding]:
-        """Runs the preflight on a spec, and returns its findings."""
+    def check(
+        self, spec: CampaignSpec, progress: Callable[[str], None] = ignore_progress
+    ) -> list[Finding]:
+        """Runs the preflight on a spec, and returns its findings.
+
+        `progress` is told the name of each check as it begins.
+        """
 
     def submit(self, spec: CampaignSpec, campaign: str | None = None) -> Summary:
         """Starts a campaign, under the given name or a new one, and returns its first summary."""

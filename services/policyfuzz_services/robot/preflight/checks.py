@@ -1,15 +1,46 @@
 """What the preflight of a campaign asks about a robot."""
 
+from collections.abc import Callable
+
+from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.summary import Finding, Manifest
+from policyfuzz_services.robot.preflight.trial import Trial, ending_verb
 from policyfuzz_services.robot.quadruped import robot_settings
-from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTest
+from policyfuzz_services.robot.spec import TaskName
+from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTrial
+from policyfuzz_services.robot.tasks.success_preflight import (
+    ClockTrial,
+    GetUpTrial,
+    ManipulationTrial,
+)
+from policyfuzz_services.robot.tasks.tracking.preflight import TrackingTrial
 from policyfuzz_services.rollout.runner import Runner
 
+_TRIALS: dict[TaskName, Callable[[Manifest, Runner], Trial]] = {
+    "locomotion": WalkingTrial,
+    "tracking": TrackingTrial,
+    "manipulation": ManipulationTrial,
+    "get_up": GetUpTrial,
+}
 
-def check_adapter(manifest: Manifest, runner: Runner) -> list[Finding]:
+
+def check_adapter(
+    manifest: Manifest, runner: Runner, progress: Callable[[str], None]
+) -> list[Finding]:
     """Returns the finding of the trial of a robot's task; none for another environment."""
-    info = manifest.environment.robot
-    return [WalkingTest(manifest, runner).finding()] if info and info.task == "locomotion" else []
+    if not manifest.environment.robot:
+        return []
+    robot = robot_settings(manifest.spec.env)
+    is_clock = robot.motion and robot.motion.duration
+    trial = (ClockTrial if is_clock else _TRIALS[robot.task_name])(manifest, runner)
+    progress(trial.name)
+    return [trial.finding(progress)]
+
+
+def describe_failing(info: EnvironmentInfo) -> str:
+    """Returns what an agent does that meets the crash rule, such as "falls"; by default "fails"."""
+    endings = info.robot.endings if info.robot else []
+    return " or ".join(map(ending_verb, endings)) or "fails"
 
 
 def describe_term_sizes(manifest: Manifest) -> str:
