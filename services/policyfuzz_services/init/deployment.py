@@ -1,13 +1,13 @@
 """Drafts a robot's campaign file from the deployment file of its training framework."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.init.draft import Draft
+from policyfuzz_services.robot.importers.deployment_file import errors_naming
 from policyfuzz_services.robot.importers.registry import read_deployment
 from policyfuzz_services.robot.spec import ROBOT
 from policyfuzz_services.runtime.yaml_files import read_yaml
@@ -25,7 +25,7 @@ def robot_draft(
 ) -> Draft:
     """Drafts a campaign file for a robot from a deployment file of any known format."""
     document, draft = read_yaml(file, python_tags=True), Draft({"name": ROBOT})
-    with _prefix_errors_with(file):
+    with errors_naming(file):
         deployment = read_deployment(file, document)
     named_scene, named_agent = map(deployment.named_files.get, ("scene", "agent"))
     own_scene = _find_named(file, named_scene)
@@ -34,22 +34,13 @@ def robot_draft(
     draft.agent = agent or _guess_from_folder(file, named_agent, "agent", draft)
     info = describe(scene)
     deployment.has_own_scene = own_scene is not None and own_scene.resolve() == scene.resolve()
-    with _prefix_errors_with(file):
+    with errors_naming(file):
         robot = deployment.robot_keys(info, draft)
     stated = {key: value for key, value in robot.items() if value not in (None, {})}
     draft.env["robot"] = {"scene": scene, **stated}
     if "task" not in stated and stated.get("motion", {"duration": None}).keys() == {"duration"}:
         draft.remarks.append("The robot starts in its default pose, with its feet on the ground.")
     return draft
-
-
-@contextmanager
-def _prefix_errors_with(file: Path) -> Iterator[None]:
-    """Puts the file's name before the message of any SetupError in the block."""
-    try:
-        yield
-    except SetupError as error:
-        raise SetupError(f"{file}: {error}") from error
 
 
 def _find_named(file: Path, named: str | Path | None) -> Path | None:

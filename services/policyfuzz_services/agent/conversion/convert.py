@@ -127,6 +127,10 @@ def convert_located(
 
         config = rsl_rl_config.read_checkpoint_config(path, policy.ignore)
         bundle, notices = read_rsl_rl(path, policy, config, target.spaces if target else None)
+    elif file_format == formats.LEAPP:
+        from policyfuzz_services.agent.conversion.leapp import read_leapp
+
+        bundle, notices = read_leapp(path, policy, target)
     elif file_format in _NETWORK_FORMATS:
         from policyfuzz_services.agent.conversion.networks import read_networks
 

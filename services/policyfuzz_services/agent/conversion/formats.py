@@ -21,7 +21,7 @@ EXPORT_ADVICE = (
 )
 # The formats that can be converted. The first three are also their usual suffixes.
 SB3_CHECKPOINT, ONNX, BUNDLE = ".zip", ".onnx", ".safetensors"
-TORCHSCRIPT, RSL_RL = "a TorchScript module", "an rsl_rl checkpoint"
+TORCHSCRIPT, RSL_RL, LEAPP = "a TorchScript module", "an rsl_rl checkpoint", "a LEAPP export"
 _START_BYTES = 1 << 16
 # Patterns for the name of a member of a zip archive; the first that matches decides.
 _ARCHIVES = {
@@ -74,7 +74,7 @@ def refuse_large_archive(archive: zipfile.ZipFile, path: Path) -> None:
 
 
 def detect_format(path: Path) -> str:
-    """Returns a model file's format: `SB3_CHECKPOINT`, `ONNX`, `BUNDLE`, `TORCHSCRIPT` or `RSL_RL`.
+    """Returns a model file's format, such as `SB3_CHECKPOINT`, `ONNX` or `BUNDLE`.
 
     Any other file is refused with a message that says what it is.
     """
@@ -104,6 +104,8 @@ def detect_format(path: Path) -> str:
             raise _unsupported_format(path, kind)
     if suffix in (SB3_CHECKPOINT, ONNX, BUNDLE):
         return suffix
+    if suffix in (".yaml", ".yml") and re.search(rb"(?m)^(\xef\xbb\xbf)?(models|pipeline):", start):
+        return LEAPP
     if suffix == ".py":
         raise SetupError(f"{path} is Python code; name the function in it, as {path.name}:NAME.")
     # An ONNX model begins with its version.

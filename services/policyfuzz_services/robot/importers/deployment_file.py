@@ -6,7 +6,8 @@ Every key of such a file is used, is listed as irrelevant, or is refused by name
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -137,6 +138,15 @@ PythonName = Annotated[
 """The dotted name of a function or class, as text or as a YAML tag."""
 
 
+@contextmanager
+def errors_naming(file: Path) -> Iterator[None]:
+    """Puts the file's name before the message of any SetupError in the block."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{file}: {error}") from error
+
+
 def unknown_keys_error(keys: list[str]) -> SetupError:
     """Returns the error for keys of a deployment file whose effect on the policy is unknown."""
     listing = ", ".join(f"{key!r:.100}" for key in keys[:_MAX_KEYS_SHOWN])
@@ -165,6 +175,11 @@ def broadcast(values: Sequence[Any], count: int, key: str, things: str) -> list[
     if len(values) not in (1, count):
         raise SetupError(f"{key} has {len(values)} entries, but there are {count} {things}.")
     return list(values) * (count // len(values))
+
+
+def from_float32(number: float) -> float:
+    """Returns a number without the digits that it got as a 32-bit float."""
+    return float(f"{number:.7g}")
 
 
 def finite_bounds(bounds: Sequence[float]) -> list[float]:

@@ -11,7 +11,11 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Positive, Whole
 from policyfuzz_services.robot.importers import deployment_file, isaac_lab_observations
 from policyfuzz_services.robot.importers.assumptions import Assumptions
-from policyfuzz_services.robot.importers.deployment_file import DeploymentSection, broadcast
+from policyfuzz_services.robot.importers.deployment_file import (
+    DeploymentSection,
+    broadcast,
+    from_float32,
+)
 from policyfuzz_services.robot.importers.isaac_lab_actions import Actions, note_held_joints
 from policyfuzz_services.robot.importers.isaac_lab_commands import Commands
 from policyfuzz_services.robot.importers.isaac_lab_config import TrainingConfig
@@ -112,7 +116,7 @@ class IoDescriptors(deployment_file.Deployment):
         )
         robot = Articulation(
             scene_joints(trained, scene.joints),
-            list(map(_rounded, pose)),
+            list(map(from_float32, pose)),
             self._gains("stiffness"),
             self._gains("damping"),
         )
@@ -156,7 +160,7 @@ class IoDescriptors(deployment_file.Deployment):
         described = broadcast(getattr(self._joints, name), len(joints), name, "joints")
         configured = (self._config.actuator_number(joint, key) for joint in joints)
         pairs = zip(configured, described, strict=True)
-        return [_rounded(fallback if gain is None else gain) for gain, fallback in pairs]
+        return [from_float32(fallback if gain is None else gain) for gain, fallback in pairs]
 
     def _joint_ids(self, names: list[str], place: str) -> list[int]:
         """Returns the indices of named joints in the articulation."""
@@ -179,7 +183,7 @@ class IoDescriptors(deployment_file.Deployment):
                 "class_type": action.full_path,
                 "joint_ids": self._joint_ids(action.joint_names, f"actions.{name}"),
                 "scale": action.scale,
-                "offset": list(map(_rounded, action.offset)),
+                "offset": list(map(from_float32, action.offset)),
                 "use_default_offset": False,
                 "clip": action.clip,
             }
@@ -242,8 +246,3 @@ class IoDescriptors(deployment_file.Deployment):
             "size": descriptor.shape[0],
             "modifiers": descriptor.extras.get("modifiers") or None,
         }
-
-
-def _rounded(number: float) -> float:
-    """Returns a number without the digits that it got as a 32-bit float."""
-    return float(f"{number:.7g}")

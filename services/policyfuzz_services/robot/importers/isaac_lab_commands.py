@@ -52,13 +52,17 @@ class Commands:
         self._others: dict[str, Any] = {}
         self._owners: dict[str, str] = {}
 
-    def names(self, term: str, command: str | None, size: int | None) -> list[str]:
-        """Returns a name for each of the `size` values that a term shows of a command."""
+    def names(self, term: str, command: str | None, size: int | None, is_speed: bool) -> list[str]:
+        """Returns a name for each of the `size` values that a term shows of a command.
+
+        `is_speed` says that the term is known to begin with the three speeds.
+        """
         command = command or (next(iter(self._ranges)) if len(self._ranges) == 1 else "")
         ranges, count = self._ranges.get(command, {}), len(SPEED_COMMANDS)
         has_speeds = not ranges.keys().isdisjoint(SPEED_RANGES)
+        is_speed = is_speed or has_speeds or bool(_SPEED_NAME.search(command or "velocity"))
         names: list[str] = []
-        if (size or count) >= count and (has_speeds or _SPEED_NAME.search(command or "velocity")):
+        if (size or count) >= count and is_speed:
             names, self._shows_speeds = list(SPEED_COMMANDS), True
             self._speeds = ranges if has_speeds else self._speeds
             ranges = {key: bounds for key, bounds in ranges.items() if key not in SPEED_RANGES}

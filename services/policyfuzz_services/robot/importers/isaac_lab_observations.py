@@ -262,7 +262,8 @@ class _Group:
         if len(ids) < len(robot.names):
             raise unknown_keys_error([f"{place}.params.asset_cfg.joint_ids"])
         if kind == "command":
-            names = self._context.commands.names(name, parameters.command_name, stated.stated_size)
+            commands, is_speed = self._context.commands, "velocity" in name
+            names = commands.names(name, parameters.command_name, stated.stated_size, is_speed)
             return kind, len(names), {"names": None if names == list(SPEED_COMMANDS) else names}
         if kind == "last_action":
             everything = range(len(actions.driven))

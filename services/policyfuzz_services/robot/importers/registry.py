@@ -6,11 +6,12 @@ from typing import Any
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.importers.deployment_file import Deployment
 from policyfuzz_services.robot.importers.io_descriptors import IoDescriptors
+from policyfuzz_services.robot.importers.leapp import Leapp
 from policyfuzz_services.robot.importers.legged_gym import LeggedGym
 from policyfuzz_services.robot.importers.rl_sar import RlSar
 from policyfuzz_services.robot.importers.unitree import UnitreeDeployment
 
-FORMATS: tuple[type[Deployment], ...] = (LeggedGym, UnitreeDeployment, RlSar, IoDescriptors)
+FORMATS: tuple[type[Deployment], ...] = (LeggedGym, UnitreeDeployment, RlSar, IoDescriptors, Leapp)
 # The files that people name by mistake, by a key of theirs, and the right one.
 _NEIGHBOURS = {
     "FSM": "the policy's params/deploy.yaml",
