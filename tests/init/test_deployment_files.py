@@ -1,7 +1,5 @@
 """Every key of a deployment file is used, known to be irrelevant, or refused by name."""
 
-import json
-
 import mujoco
 import numpy as np
 import pytest
@@ -12,8 +10,7 @@ from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.init.deployment import robot_draft
-from policyfuzz_services.robot.spec import RobotSpec
-from policyfuzz_services.runtime.yaml_files import read_yaml
+from tests.init.deployments import drafted_keys, write
 from tests.support.services import rollout
 
 NAMES = ["a_hip", "a_knee", "b_hip", "b_knee"]
@@ -55,29 +52,12 @@ def picking(**asset):
     return {"params": {"asset_cfg": {"name": "robot", **asset}}}
 
 
-def text_of(document):
-    """Returns YAML in which a text that begins with two exclamation marks is a tagged value."""
-    text = json.dumps(document).replace("-Infinity", "-.inf").replace("Infinity", ".inf")
-    return "".join(
-        part if part.startswith("!!") or index % 2 == 0 else f'"{part}"'
-        for index, part in enumerate(text.split('"'))
-    )
-
-
 @pytest.fixture
 def drafted(tmp_path):
     """Returns the keys under `robot` as they are read back, and the keys that are guesses."""
 
     def draft(document, joints=NAMES, joint_ids=None):
-        (file := tmp_path / "deploy.yaml").write_text(text_of(document))
-        ids = list(range(len(joints)))
-        scene = RobotInfo.model_construct(joints=joints, joint_ids=joint_ids or ids, timestep=0.005)
-        made = robot_draft(file, "brain:act", tmp_path / "scene.xml", lambda _: scene)
-        (out := tmp_path / "campaign.yaml").write_text(made.text(out))
-        written = read_yaml(out)
-        RobotSpec.parse(written["env"]["robot"], "robot")
-        assert written.get("unconfirmed", {}) == made.guesses
-        return written["env"]["robot"], set(made.guesses)
+        return drafted_keys(write(tmp_path / "deploy.yaml", document), joints, joint_ids)
 
     return draft
 
@@ -195,6 +175,93 @@ def drafted(tmp_path):
             {"observation": [{"term": "angular_velocity", "scale": [1, 2, 3]}], "clip": [-1, 2]},
             ["clip"],
         ),
+        (
+            terms(base_velocity={"func": "mdp:generated_commands", "scale": [1, 1, 1, 2]})
+            | {"commands": {"twist": {"ranges": {"lin_vel_x": [0, 1], "height": [0.5, 0.7]}}}},
+            {
+                "command": {"forward": {"range": [0, 1]}, "height": {"range": [0.5, 0.7]}},
+                "observation": [
+                    {
+                        "term": "command",
+                        "scale": [1, 1, 1, 2],
+                        "names": ["forward", "sideways", "turn", "height"],
+                    }
+                ],
+            },
+            ["command_twist"],
+        ),
+        (
+            terms(lean_command={"params": {"command_name": "lean"}, "scale": [1, 1]}),
+            {"command": {"lean_0": 0, "lean_1": 0}},
+            ["command_lean"],
+        ),
+        (
+            terms(height_scan={"params": {}, "clip": [-1, 1], "scale": [1] * 187}),
+            {"observation": [{"term": "height_scan", "clip": [-1, 1], "offset": 0.5}]},
+            ["height_scan"],
+        ),
+        (
+            terms(
+                obs={"actions": {}},
+                past={"use_gym_history": True, "actions": {"history_length": 4}},
+                critic={"secret": {}},
+            ),
+            {
+                "observation_groups": {
+                    "obs": ["last_action"],
+                    "past": {"terms": ["last_action"], "history": 4},
+                }
+            },
+            [],
+        ),
+        (
+            terms(motion_command={"scale": [1] * 4 + [2] * 4, "history_length": 2}),
+            {
+                "task": "tracking",
+                "observation": [
+                    {"term": "motion_joint_angles", "age": 1},
+                    {"term": "motion_joint_velocities", "scale": 2, "age": 1},
+                    {"term": "motion_joint_angles"},
+                    {"term": "motion_joint_velocities", "scale": 2},
+                ],
+            },
+            ["anchor"],
+        ),
+        (
+            {
+                "stiffness": [10, 0, 12, 0],
+                "actions": {
+                    "JointPositionAction": {"joint_ids": [0, 1], "offset": POSE[:2]},
+                    "JointVelocityAction": {"joint_ids": [2], "scale": 5},
+                    "JointEffortAction": {"joint_ids": [3], "scale": 9},
+                },
+            }
+            | terms(
+                joint_pos_rel_without_wheel={"params": {"wheel_asset_cfg": {"joint_ids": [2]}}},
+                last_action={"params": {"action_name": "JointVelocityAction"}},
+            ),
+            {
+                "kp": [10, 12, 0, 0],
+                "kd": [1, 1, 1, 1],
+                "actions": [
+                    "position",
+                    {"term": "speed", "joints": ["a_knee"]},
+                    {"term": "torque", "joints": ["b_knee"]},
+                ],
+                "action_scale": [1, 1, 5, 9],
+                "action_offset": None,
+                "observation": [
+                    {"term": "joint_positions", "zeroed": ["a_knee"]},
+                    {"term": "expression", "expression": "last_action[2:3]"},
+                ],
+            },
+            [],
+        ),
+        (
+            action("RelativeJointPositionAction", scale=0.5, offset=0),
+            {"kp": 0, "action_scale": [5, 6, 5.5, 6.5], "action_offset": None},
+            [],
+        ),
     ],
 )
 def test_isaac_lab_s_keys_are_used(drafted, change, due, guesses):
@@ -233,6 +300,9 @@ def test_a_map_may_skip_motors(drafted, joints, motors, stiffness, kp, is_guess)
         ({"num_obs": 21 * 8, "num_single_obs": 24}, {"history": 7}, ["history"]),
         ({"frame_stack": 5}, {"history": 5}, ["history"]),
         ({"num_obs": 21 + 187, "frame_stack": 8}, {"history": 8}, ["history", "period"]),
+        ({"num_obs": 24 + 187}, {"history": None}, ["height_scan"]),
+        ({"num_obs": 21 + 187, "frame_stack": 1}, {"history": None}, ["height_scan"]),
+        ({"kps": [20, 0, 20, 0]}, {"kp": [20, 0, 20, 0]}, ["wheels"]),
         ({"clip_actions": 4, "clip_observations": 18}, {"action_clip": 4, "clip": 18}, []),
         (
             {"simulation_dt": None, "control_decimation": None, "control_dt": 0.01},
@@ -322,7 +392,7 @@ def test_a_tag_runs_no_code(drafted, tmp_path):
 
 
 def test_a_policy_that_stands_in_for_the_named_one_is_a_guess(tmp_path):
-    (file := tmp_path / "g1.yaml").write_text(text_of(LEGGED_GYM | {"policy_path": "best.pt"}))
+    file = write(tmp_path / "g1.yaml", LEGGED_GYM | {"policy_path": "best.pt"})
     scene = RobotInfo.model_construct(joints=NAMES, joint_ids=[1, 2, 3, 4], timestep=0.005)
     for name, is_guess in (("old.pt", True), ("best.pt", False)):
         (tmp_path / name).touch()
@@ -350,7 +420,7 @@ def test_the_written_robot_equals_a_plain_loop(tmp_path, local):
         | action(joint_ids=driven, scale=0.5, offset=pose[driven].tolist(), clip=bounds.tolist())
         | terms(joint_pos_rel=picking(joint_ids=shown), joint_vel_rel={"scale": 0.05})
     )
-    (file := tmp_path / "deploy.yaml").write_text(text_of(document))
+    file = write(tmp_path / "deploy.yaml", document)
     (brain := tmp_path / "brain.py").write_text("def act(seen):\n    return 0.5 + seen[[0, 1, 4]]")
     policyfuzz.init(file, out := tmp_path / "campaign.yaml", agent=f"{brain}:act", scene=scene)
     spec = Setup.of(out, {}, False).spec(local.metrics.put_policy, local.simulation.describe)

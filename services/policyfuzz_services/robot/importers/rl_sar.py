@@ -48,8 +48,9 @@ _Limit = Annotated[float, Field(gt=0)]
 class _Robot(DeploymentSection):
     """The keys of a `base.yaml`, each of which a `config.yaml` may replace."""
 
-    # The controller sends targets and gains, so its torque limits bound only what it logs.
-    IRRELEVANT: tuple[str, ...] = ("torque_limits", "command_mapping", "state_mapping")  # type: ignore[misc]
+    # The controller sends targets and gains, so its torque limits bound only what it logs. The two
+    # mappings of earlier versions lead from the joints that a file names to the hardware's motors.
+    IRRELEVANT = ("torque_limits", "command_mapping", "state_mapping")
 
     dt: Positive | None = None
     decimation: Count | None = None
