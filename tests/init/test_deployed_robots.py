@@ -159,22 +159,23 @@ def test_rl_sar_s_histories_and_clips_are_those_of_its_buffer(
     changes = {"observations_history": ages, "observations_history_priority": priority}
     changes |= {"clip_actions_lower": low, "clip_actions_upper": high, "clip_obs": 0.9}
     file, plain = rl_sar_repository(tmp_path, robots, **changes)
-    brain = tmp_path / "brain.py"
-    brain.write_text(
-        "import numpy\ndef act(seen):\n    return numpy.sin(range(16)) * seen[:9].sum()"
-    )
+    # Each element of the stack has its own weights, so the actions show any that is misplaced.
+    weights = "0.1 * np.sin(np.outer(range(1, 17), range(1, 172)))"
+    brain = tmp_path / f"{tmp_path.name}.py"
+    brain.write_text(f"import numpy as np\ndef act(seen):\n    return {weights} @ seen")
     _, results = play(local, file, 8, M20_START, agent=f"{brain}:act")
 
     frames, due = [np.zeros(57)] * 4, []
-    for _ in range(9):
+    for _ in range(8):
         frames.insert(0, plain.observe().clip(-0.9, 0.9))
         past = np.array([frames[age] for age in ages])
         parts = np.split(past, [3, 6, 9, 25, 41] if priority == "term" else [], axis=1)
-        due.append(np.concatenate([part.ravel() for part in parts]))
-        plain._action = (np.sin(range(16)) * due[-1][:9].sum()).clip(low, high)
+        stack = np.concatenate([part.ravel() for part in parts])
+        due.append(0.1 * np.sin(np.outer(range(1, 17), range(1, 172))) @ stack)
+        plain._action = due[-1].clip(low, high)
         for _ in range(20):
             plain.physics_step(plain.pose + ([0.125, 0.25, 0.25] * 4 + [5] * 4) * plain._action)
-    np.testing.assert_allclose(results.trajectories.states, due, atol=1e-4)
+    np.testing.assert_allclose(results.trajectories.actions[:8], due, atol=1e-4)
 
 
 class PlainGo1(PlainLoop):

@@ -21,14 +21,14 @@ SCENE = """<mujoco><option timestep=".005"/><default><joint axis="0 1 0" armatur
 <actuator><motor joint="hip"/><motor joint="knee"/><motor joint="wheel"/></actuator></mujoco>"""
 # The encoder adds its step count to a number that it remembers.
 ENCODER = """encoder (float[1,3] q, float[1,4] quat, int64[1] count_in)
-    => (float[1,3] code, int64[1] count_out) <float[4,3] w = {1,0,0, 0,9,0, 0,0,1, .1,.2,.3},
-    int64[1] one = {1}, float[1] rate = {.05}> {
+    => (float[1,3] code, int64[1] count_out) <float[4,3] w = {1,0,0, 0,9,0, 0,0,1, 0.1,0.2,0.3},
+    int64[1] one = {1}, float[1] rate = {0.05}> {
   turned = MatMul(quat, w)  steps = Cast<to=1>(count_in)  clock = Mul(steps, rate)
   code = Sum(q, turned, clock)  count_out = Add(count_in, one) }"""
 ACTOR = """actor (float[1,3] code, float[1,3] last_action_in) => (float[1,2] legs, float[1,1] wheel,
-    float[1,3] last_action_out, float[1,3] kp, float[1,3] kd) <float[1] half = {.5},
-    float[2] pose = {.3, -.4}, int64[2] parts = {2, 1}, float[1,3] p = {0, 7, 9},
-    float[1,3] d = {.1, .2, .3}> {
+    float[1,3] last_action_out, float[1,3] kp, float[1,3] kd) <float[1] half = {0.5},
+    float[2] pose = {0.3, -0.4}, int64[2] parts = {2, 1}, float[1,3] p = {0, 7, 9},
+    float[1,3] d = {0.1, 0.2, 0.3}> {
   mixed = Sub(code, last_action_in)  last_action_out = Sin(mixed)
   scaled = Mul(last_action_out, half)  moved, wheel = Split<axis=1>(scaled, parts)
   legs = Add(moved, pose)  kp = Identity(p)  kd = Identity(d) }"""

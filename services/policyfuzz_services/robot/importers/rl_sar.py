@@ -68,7 +68,9 @@ class _Robot(DeploymentSection):
     def motors(self) -> list[int]:
         """The place of each joint in the lists of names."""
         motors = self.joint_mapping or list(range(self.num_of_dofs))
-        return broadcast(motors, self.num_of_dofs, "joint_mapping", "joints (num_of_dofs)")
+        if len(motors) != self.num_of_dofs:
+            raise SetupError(f"joint_mapping should have {self.num_of_dofs} entries (num_of_dofs).")
+        return motors
 
     def per_joint(self, key: str) -> list[float]:
         """Returns the list under `key` with one number for each joint."""
