@@ -175,7 +175,7 @@ def test_rl_sar_s_histories_and_clips_are_those_of_its_buffer(
         plain._action = due[-1].clip(low, high)
         for _ in range(20):
             plain.physics_step(plain.pose + ([0.125, 0.25, 0.25] * 4 + [5] * 4) * plain._action)
-    np.testing.assert_allclose(results.trajectories.actions[:8], due, atol=1e-4)
+    np.testing.assert_allclose(results.trajectories.actions[1:], due, atol=1e-4)
 
 
 class PlainGo1(PlainLoop):

@@ -113,7 +113,7 @@ def test_a_pipeline_equals_a_plain_loop(tmp_path, local, export):
             data.ctrl[2] += 0.1 * late[2]
             mujoco.mj_step(model, data)
         late = pose + 0.5 * action
-    np.testing.assert_allclose(results.trajectories.actions[:20], due, atol=1e-5)
+    np.testing.assert_allclose(results.trajectories.actions[1:], due, atol=1e-5)
 
     campaign = tmp_path / "campaign.yaml"
     campaign.write_text(campaign.read_text().replace("[hip, knee, wheel]", "[knee, hip, wheel]"))

@@ -25,6 +25,8 @@ _MAX_KEYS_SHOWN = 20
 _MILD_COMMANDS = ([0, 0.8], [-0.2, 0.2], [-0.3, 0.3])
 # A campaign file holds only finite numbers, so this stands for an open end of a clip.
 _UNBOUNDED = 1e9
+# mjlab and BeyondMimic tune each motor to 10 Hz and a damping ratio of 2.
+_NATURAL_FREQUENCY, _DAMPING_RATIO = 20 * math.pi, 2
 
 
 class Deployment(ABC):
@@ -257,6 +259,16 @@ def joints_of_motors(motors: Sequence[int], scene: RobotInfo, key: str) -> dict[
         f"{key} has {len(motors)} motors, up to number {max(motors) + 1}, but the scene has "
         f"{len(scene.joints)} actuators; name the scene of this very robot with --scene."
     )
+
+
+def implied_armatures(kp: Sequence[float], kd: Sequence[float]) -> list[float]:
+    """Returns the armatures from which mjlab or BeyondMimic derived these gains; else none."""
+    dampings = [2 * _DAMPING_RATIO * gain / _NATURAL_FREQUENCY for gain in kp]
+    # Deployment files keep as few as two digits of a gain.
+    pairs = zip(kd, dampings, strict=False)
+    if len(kp) != len(kd) or not all(a and math.isclose(a, b, rel_tol=0.04) for a, b in pairs):
+        return []
+    return [float(f"{gain / _NATURAL_FREQUENCY**2:.5g}") for gain in kp]
 
 
 def anchor_body(joints: Sequence[str], assumptions: Assumptions) -> str | None:

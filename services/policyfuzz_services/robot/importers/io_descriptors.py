@@ -129,6 +129,11 @@ class IoDescriptors(deployment_file.Deployment):
                 "default_joint_stiffness and default_joint_damping, in a copy of the file."
             )
         self._config.note_learned_actuators(trained, assumptions)
+        assumptions.scene_defaults = self._config.motor_keys(trained, robot.names)
+        if any(armatures := self._joints.default_joint_armature):
+            armatures = broadcast(armatures, len(trained), "default_joint_armature", "joints")
+            by_joint = zip(robot.names, map(from_float32, armatures), strict=True)
+            assumptions.scene_defaults["armature"] = dict(by_joint)
         held = {name: hold for name, hold in keys["held_joints"].items() if name in scene.joints}
         note_held_joints(held, assumptions)
         commands = Commands(self._config.commands(), assumptions)

@@ -18,6 +18,16 @@ from policyfuzz_services.robot.importers.deployment_file import DeploymentSectio
 from policyfuzz_services.runtime.yaml_files import read_training_config
 
 _FILE = "params/env.yaml"
+# Isaac Lab has renamed the limits twice. The one of the actuator's own model comes first.
+_MOTOR_SETTINGS = {
+    "armature": ("armature",),
+    "torque_limit": (
+        "actuator_effort_limit",
+        "effort_limit",
+        "joint_effort_limit",
+        "effort_limit_sim",
+    ),
+}
 _BASE_LINKS = ("base", "base_link", "trunk", "pelvis")
 
 
@@ -69,6 +79,18 @@ class TrainingConfig:
         """Returns the first of these settings that a joint's actuator has, or None."""
         numbers = (_number_for(joint, self._actuator(joint).get(key)) for key in keys)
         return next((number for number in numbers if number is not None), None)
+
+    def motor_keys(self, trained: Sequence[str], joints: Sequence[str]) -> dict[str, Any]:
+        """Returns the `armature` and the `torque_limit` that training gave to the joints, if any.
+
+        The joints have the names `trained` in the settings, and `joints` in the scene.
+        """
+        keys: dict[str, Any] = {}
+        for key, settings in _MOTOR_SETTINGS.items():
+            numbers = [self.actuator_number(joint, *settings) for joint in trained]
+            if stated := {joint: n for joint, n in zip(joints, numbers, strict=True) if n}:
+                keys[key] = stated
+        return keys
 
     def note_learned_actuators(self, joints: Sequence[str], assumptions: Assumptions) -> None:
         """Adds a guess if a network took the place of the PD law of some joints in training."""

@@ -65,6 +65,7 @@ class Leapp(deployment_file.Deployment):
             )
         steps = self._probe()
         self._config.note_learned_actuators(export.joints, assumptions)
+        assumptions.scene_defaults = self._config.motor_keys(export.joints, joints)
         kp, kd = (self._gains(kind, steps, assumptions) for kind in GAIN_KINDS)
         step_seconds = 1 / (export.frequency or _USUAL_FREQUENCY)
         return {

@@ -48,9 +48,8 @@ _Limit = Annotated[float, Field(gt=0)]
 class _Robot(DeploymentSection):
     """The keys of a `base.yaml`, each of which a `config.yaml` may replace."""
 
-    # The controller sends targets and gains, so its torque limits bound only what it logs. The two
-    # mappings of earlier versions lead from the joints that a file names to the hardware's motors.
-    IRRELEVANT = ("torque_limits", "command_mapping", "state_mapping")
+    # In earlier versions, these lead from the joints that a file names to the hardware's motors.
+    IRRELEVANT = ("command_mapping", "state_mapping")
 
     dt: Positive | None = None
     decimation: Count | None = None
@@ -58,6 +57,8 @@ class _Robot(DeploymentSection):
     default_dof_pos: Numbers
     fixed_kp: GainList = Field(default_factory=list)
     fixed_kd: GainList = Field(default_factory=list)
+    torque_limits: GainList = Field(default_factory=list)
+    """The controller sends only targets and gains, so a scene's own limits come first."""
     wheel_indices: list[Whole] = Field(default_factory=list)
     joint_names: list[str] = Field(default_factory=list)
     joint_controller_names: list[str] = Field(default_factory=list)
@@ -159,6 +160,9 @@ class RlSar(deployment_file.Deployment):
             np.take(keys.per_joint(key), order)
             for key in ("default_dof_pos", "rl_kp", "rl_kd", "action_scale")
         )
+        if keys.torque_limits and all(keys.torque_limits):
+            limits = np.take(keys.per_joint("torque_limits"), order).tolist()
+            assumptions.scene_defaults["torque_limit"] = dict(zip(joints, limits, strict=True))
         is_wheel = np.isin(range(count), keys.wheel_indices)
         if keys.action_scale_wheel is not None:
             scale[is_wheel] = keys.action_scale_wheel

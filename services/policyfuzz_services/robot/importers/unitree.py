@@ -55,6 +55,11 @@ class UnitreeDeployment(deployment_file.Deployment):
         kp, kd = (self._gains_by_motor(key, assumptions) for key in ("stiffness", "damping"))
         pose = broadcast(keys.default_joint_pos, len(motors), "default_joint_pos", "joints")
         robot = Articulation(names, pose, [kp[m] for m in motors], [kd[m] for m in motors])
+        assumptions.scene_defaults = self._config.motor_keys(names, names)
+        if armatures := deployment_file.implied_armatures(robot.kp, robot.kd):
+            assumptions.scene_defaults.setdefault(
+                "armature", dict(zip(names, armatures, strict=True))
+            )
         actions = Actions(keys.actions, robot, assumptions)
         listed = [name for term in keys.actions.values() for name in term.get("joint_names") or ()]
         if listed == names:
