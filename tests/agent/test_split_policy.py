@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -66,5 +67,8 @@ def test_a_split_policy_walks_as_the_whole_one(prepare, local, third_party, tmp_
     assert alone.steps.tolist() == [150]
     assert alone.returns == pytest.approx(whole.returns, abs=0.02)
     actions = alone.trajectories.actions
-    np.testing.assert_allclose(actions[:50], whole.trajectories.actions[:50], atol=1e-3)
+    # Contacts amplify rounding within a second, so each step is compared on its own state.
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    due = [session.run(None, {"obs": seen[None]})[0][0] for seen in alone.trajectories.states[:-1]]
+    np.testing.assert_allclose(actions[1:], due, atol=1e-4)
     np.testing.assert_array_equal(together.trajectories.actions[-len(actions) :], actions)
