@@ -252,7 +252,9 @@ def test_a_bare_scene_gets_the_motors_that_mjlab_s_gains_imply(init, file):
     )
     write_policy(file, 48, 12, keys)
     assert not init(file).keys() & {"armature", "torque_limit", "integrator"}
-    robot = init(file, re.sub(r'<actuator>.*</actuator>|(armature|actuatorfrcrange)="[^"]*"', "", SCENE, flags=re.S))
+    robot = init(
+        file, re.sub(r'<actuator>.*</actuator>|(armature|ctrlrange)="[^"]*"', "", SCENE, flags=re.S)
+    )
     assert list(robot["armature"].values()) == pytest.approx([armature] * 12, rel=1e-4)
     assert list(robot["torque_limit"].values()) == pytest.approx(limits, rel=0.01)
 
