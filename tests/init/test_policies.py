@@ -7,6 +7,7 @@ import re
 import zipfile
 from pathlib import Path
 
+import mujoco
 import numpy as np
 import pytest
 
@@ -17,9 +18,10 @@ from policyfuzz_services.init.generate import write_campaign_file
 from policyfuzz_services.init.policy_sizes import torch_sizes
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.yaml_files import read_yaml
+from tests.agent.test_onnx_metadata import write_linear
 from tests.init.policy_files import swaying, write_policy
-from tests.robots.conftest import robots as robots
 from tests.init.test_command import JOINTS
+from tests.robots.conftest import robots as robots
 from tests.support.services import rollout
 
 POSE = np.array([0, 0.75, -1.5] * 4)
@@ -215,6 +217,65 @@ def test_holosoma_s_walking_policy_has_alphabetical_terms_and_two_clocks(init, l
     assert robot["timestep"] * robot["decimation"] == pytest.approx(0.04)
     assert not init.blocking()
     assert local.simulation.describe(init.spec().env).spaces.observations[0].size == 38
+
+
+def test_an_early_file_of_holosoma_s_gets_its_controller_s_defaults(init, file, robots):
+    scene = robots / "g1_spinkick/scene.xml"
+    kick = init(robots / "g1_spinkick/policy.onnx", scene)
+    keys = {"dof_names": kick["joints"], "kp": kick["kp"], "kd": kick["kd"]}
+    robot = init(write_policy(file, 100, 29, {k: json.dumps(v) for k, v in keys.items()}), scene)
+    # Both frameworks took this pose from BeyondMimic.
+    assert (robot["default_pose"], robot["action_scale"]) == (kick["default_pose"], 0.25)
+    assert robot["observation"][:2] == ["last_action", {"term": "angular_velocity", "scale": 0.25}]
+    assert (init.guesses, init.blocking()) == (["experiment_config"], {"unconfirmed-setting"})
+
+
+def test_holosoma_s_motion_puts_the_base_beneath_its_anchor(init, local, file):
+    """The anchor is a thigh, whose poses are found by a plain loop over the base's."""
+    model, arrays = mujoco.MjModel.from_xml_path(str(quadruped.SCENE)), swaying(POSE, 40)
+    data, thigh = mujoco.MjData(model), model.joint(JOINTS[1]).bodyid[0]
+    qpos = np.hstack([arrays["body_pos_w"][:, 0], arrays["body_quat_w"][:, 0], arrays["joint_pos"]])
+    poses = []
+    for data.qpos[:] in qpos:
+        mujoco.mj_kinematics(model, data)
+        poses.append([*data.xpos[thigh], *np.roll(data.xquat[thigh], -1)])
+    tables = {name: arrays[name] for name in ("joint_pos", "joint_vel")}
+    tables |= dict(
+        zip(("ref_pos_xyz", "ref_quat_xyzw"), np.hsplit(np.array(poses), [3]), strict=True)
+    )
+    keys = {"dof_names": json.dumps(JOINTS), "anchor_body_name": model.body(thigh).name}
+    init(write_policy(file, 69, 12, keys, tables))
+    reference = local.simulation.environment(init.spec(disturbances={}).env).setup.task.reference
+    np.testing.assert_allclose(reference.qpos, qpos, atol=1e-5)
+
+
+def test_a_table_s_columns_are_in_the_scene_s_order(init, local, file, tmp_path):
+    arrays = swaying(POSE, 31)
+    columns = arrays["body_pos_w"][:, 0], np.roll(arrays["body_quat_w"][:, 0], -1, 1)
+    np.savetxt(motion := tmp_path / "m.csv", np.hstack([*columns, arrays["joint_pos"]]))
+    init(write_policy(file, 69, 12, metadata(TRACKING, BY_DEPTH)), motion=motion)
+    reference = local.simulation.environment(init.spec(disturbances={}).env).setup.task.reference
+    np.testing.assert_allclose(reference.qpos[0, 7:], arrays["joint_pos"][0])
+    by_depth = arrays["joint_pos"][:, list(map(JOINTS.index, BY_DEPTH))]
+    np.savetxt(motion, np.hstack([*columns, by_depth]))
+    with pytest.raises(SetupError, match=r"robot\.motion\.joints"):
+        init(file, motion=motion)
+
+
+def test_metadata_without_terms_still_gives_the_joints(init, file):
+    robot = init(write_policy(file, 45, 12, metadata("", BY_DEPTH)))
+    assert (robot["joints"], init.guesses) == (BY_DEPTH, ["observation"])
+    assert init.blocking() == {"unconfirmed-setting"}
+
+
+def test_a_template_has_a_group_for_each_input(init, local, file):
+    write_linear(file, {"obs": [15], "history": [6, 15]}, {})
+    assert init(file)["observation_groups"]["history"]["history"] == 6
+    spaces = local.simulation.describe(init.spec().env).spaces
+    assert {space.name: space.shape for space in spaces.observations} == {
+        "obs": (15,),
+        "history": (6, 15),
+    }
 
 
 def test_an_unknown_term_or_size_is_never_confirmed(init, local, file):

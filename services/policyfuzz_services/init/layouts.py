@@ -11,6 +11,7 @@ from policyfuzz_services.robot.terms.spec import MAX_HISTORY
 
 SizedTerm = tuple[dict[str, Any], int]
 """A term's keys, and the number of its values."""
+_PLAYGROUND_SENSORS = ("local_linvel", "gyro")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Layout:
 def placeholder(size: int) -> dict[str, Any]:
     """Returns a term of so many zeros, which stands for values that are unknown."""
     return {"term": "constant", "value": [0] * size}
+
+
+def is_playground(scene: SceneSurvey) -> bool:
+    """Whether a scene has the sensors that the robots of MuJoCo Playground observe."""
+    return scene.sensors.keys() >= set(_PLAYGROUND_SENSORS)
 
 
 def fitting_layouts(task: TaskName, joints: int, size: int, scene: SceneSurvey) -> list[Layout]:
@@ -75,8 +81,8 @@ def _walking_layouts(joints: int, scene: SceneSurvey) -> Iterator[Layout]:
         phase = [_term("phase", 2, period="0.8s")] * has_phase
         scan = [_term("height_scan", 187, offset=0.5, clip=1)] * has_scan
         spin, speeds = motion(1, 1)
-        if scene.sensors.keys() >= {"local_linvel", "gyro"} and not has_scan:
-            imu = [_term("sensor", 3, name=name) for name in ("local_linvel", "gyro")]
+        if is_playground(scene) and not has_scan:
+            imu = [_term("sensor", 3, name=name) for name in _PLAYGROUND_SENSORS]
             imu = imu if has_velocity else imu[1:]
             if has_phase:
                 clocks = _term("phase", 4, period="0.667s", order=["cos", "sin"], offsets=[0, 0.5])

@@ -31,7 +31,7 @@ def policy_draft(policy: Path, scene: Path, has_motion: bool) -> Draft:
     else:
         sizes = torch_sizes(policy)
     if record:
-        draft = recorded_draft(policy, model, record, sizes.actions, survey)
+        draft = recorded_draft(policy, model, record, sizes, survey)
     else:
         draft = template_draft(policy, sizes, survey, has_motion)
         if name := next((n for n in _DEPLOYMENT_FILES if (policy.parent / n).is_file()), None):

@@ -11,8 +11,9 @@ import onnx
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.init.draft import Draft, compact_term
 from policyfuzz_services.init.layouts import placeholder
+from policyfuzz_services.init.policy_sizes import PolicySizes
 from policyfuzz_services.init.scene_survey import SceneSurvey
-from policyfuzz_services.init.template import guess_gains, guess_pose
+from policyfuzz_services.init.template import guess_gains, guess_observation, guess_pose
 from policyfuzz_services.robot.importers import onnx_holosoma, onnx_settings, onnx_terms
 from policyfuzz_services.robot.importers.deployment_file import (
     collapse_if_equal,
@@ -35,26 +36,25 @@ _G1_FEET = ".*_foot[1-7]_collision"
 
 
 def find_record(model: onnx.ModelProto) -> RobotRecord | None:
-    """Returns what a file records, if that includes the joints and the observation's terms.
+    """Returns what a file records, if that includes the policy's joints.
 
     An early file of holosoma's lacks the terms, and gets those of holosoma's controller.
     """
     record = read_record(model)
     if record.is_holosoma and record.joints and not record.terms:
-        kp = record.numbers["kp"].value if "kp" in record.numbers else []
-        defaults = onnx_holosoma.controller_defaults(record.joints.value, kp, record.is_tracking)
+        defaults = onnx_holosoma.controller_defaults(record.joints.value, record.is_tracking)
         record = read_record(model, defaults=defaults)
-    return record if record.joints and record.terms else None
+    return record if record.joints else None
 
 
 def recorded_draft(
     policy: Path,
     model: onnx.ModelProto,
     record: RobotRecord,
-    actions: int | None,
+    sizes: PolicySizes,
     scene: SceneSurvey,
 ) -> Draft:
-    """Drafts the keys of a robot whose policy has this record, and so many actions."""
+    """Drafts the keys of a robot whose policy has this record and these sizes."""
     draft = Draft({"name": ROBOT}, policy)
     draft.remarks.append(f"The robot's keys come from the metadata of {policy.name}.")
     if record.is_holosoma and onnx_holosoma.CONFIG not in (e.key for e in model.metadata_props):
@@ -62,7 +62,7 @@ def recorded_draft(
             "The file lacks holosoma's training settings, so the default pose, the action's scale, "
             "the terms, their scales and the rate are the defaults of holosoma's controller."
         )
-    joints, others = _split_joints(record, actions, scene, draft)
+    joints, others = _split_joints(record, sizes.actions, scene, draft)
     robot: dict[str, Any] = {}
     if record.is_tracking:
         robot |= _tracking_keys(record, scene, draft)
@@ -71,14 +71,19 @@ def recorded_draft(
     robot |= timing_keys(1 / _control_rate(record, draft), scene.timestep) | {"joints": joints}
     robot |= _control_keys(record, joints, scene, draft) | _held_joints(record, others, draft)
     terms = onnx_terms.recorded_terms(record, joints)
-    if any(term.kind == "command" for term in terms):
+    if any(term.kind == "command" for term in terms) or not (terms or "task" in robot):
         robot["command"] = command_keys(record.command_ranges, draft)
     elif "task" not in robot:
         draft.guesses["task"] = (
             "The policy sees no speed command, so it is only asked to stay on its feet. If it "
             "should do more, set robot.task or robot.success."
         )
-    robot["observation"] = _observation(record, terms, scene, draft)
+    if terms:
+        robot["observation"] = _observation(record, terms, scene, draft)
+    else:
+        robot |= guess_observation(
+            robot.get("task", "locomotion"), len(joints), sizes, scene, draft
+        )
     draft.env["robot"] = robot | onnx_terms.observation_settings(record)
     draft.scene_defaults = _scene_defaults(record, joints + others, scene)
     if record.unused:

@@ -16,6 +16,7 @@ from policyfuzz_services.robot.importers.deployment_file import command_keys, ti
 from policyfuzz_services.robot.spec import ROBOT, TaskName
 
 _STEP_SECONDS, _ACTION_SCALE, _WHEEL_SCALE, _WHEEL_DAMPING = 0.02, 0.25, 5, 0.5
+_PLAYGROUND_SCALE = 0.5
 # Rules of thumb, which give a robot of 15 kg a kp of 30 and a kd of 0.75.
 _STIFFNESS_PER_KG, _DAMPING_PER_STIFFNESS = 2, 0.025
 _MAX_ALTERNATIVES = 4
@@ -53,7 +54,7 @@ def template_draft(policy: Path, sizes: PolicySizes, scene: SceneSurvey, has_mot
     if task == "tracking":
         robot["motion"] = {"anchor": scene.base}
         draft.guesses["anchor"] = "The policy is taken to follow the base. Many follow the torso."
-    draft.env["robot"] = robot | _observation_keys(task, count, sizes, scene, draft)
+    draft.env["robot"] = robot | guess_observation(task, count, sizes, scene, draft)
     draft.hints["robot"] = _task_hints(task, scene)
     return draft
 
@@ -78,7 +79,7 @@ def guess_gains(scene: SceneSurvey, draft: Draft) -> dict[str, Any]:
     if scene.servo_gains.keys() >= set(scene.joints):
         gains = dict.fromkeys(f"{kp:g} and {kd:g}" for kp, kd in scene.servo_gains.values())
         draft.guesses["kp"] = (
-            f"The gains are the scene's servos', with kp and kd of {'; '.join(gains):.200}. "
+            f"The scene's servos keep their gains, a kp and kd of {'; '.join(gains):.200}. "
             "Training may have set others; give those as robot.kp and robot.kd."
         )
         return {}
@@ -113,9 +114,10 @@ def _joint_keys(count: int, scene: SceneSurvey, draft: Draft) -> dict[str, Any]:
 
 def _action_keys(joints: list[str], scene: SceneSurvey, draft: Draft) -> dict[str, Any]:
     """Returns the action's terms: angles about the default pose, and speeds for any wheels."""
-    actions: list[dict[str, Any]] = [{"term": "position", "scale": _ACTION_SCALE}]
+    scale = _PLAYGROUND_SCALE if layouts.is_playground(scene) else _ACTION_SCALE
+    actions: list[dict[str, Any]] = [{"term": "position", "scale": scale}]
     draft.guesses["actions"] = (
-        f"A joint's target is taken to be its default angle plus {_ACTION_SCALE} times the action."
+        f"A joint's target is taken to be its default angle plus {scale} times the action."
     )
     if wheels := [joint for joint in joints if joint in scene.wheels]:
         speeds = {"term": "speed", "joints": wheels, "scale": _WHEEL_SCALE}
@@ -123,14 +125,15 @@ def _action_keys(joints: list[str], scene: SceneSurvey, draft: Draft) -> dict[st
         draft.guesses["actions"] += f" A wheel's is {_WHEEL_SCALE} rad/s times the action."
     draft.hints["actions"] = [
         Hint(
-            "Other terms: `incremental` adds to the last target, as hands often do, `relative` to "
-            "the joint's angle, and `torque` is one. `smoothing: 0.2` filters a term's targets."
+            "The term `incremental` adds the action to the last target, as hands often do, "
+            "`relative` adds it to the joint's angle, and `torque` applies it as a torque. "
+            "`smoothing: 0.2` filters a term's targets."
         )
     ]
     return {"actions": actions}
 
 
-def _observation_keys(
+def guess_observation(
     task: TaskName, joints: int, sizes: PolicySizes, scene: SceneSurvey, draft: Draft
 ) -> dict[str, Any]:
     """Returns the likeliest layout of each input, and adds the others to the draft as hints."""
@@ -150,7 +153,9 @@ def _observation_keys(
                     Hint(f"This has {size} values too ({other.origin}):", _layout_keys(other))
                 )
             if task == "locomotion" and layouts.fitting_layouts("tracking", joints, size, scene):
-                hints.append(Hint("So has a tracking policy's; run init again with --motion FILE."))
+                hints.append(
+                    Hint("A tracking policy has this size too; for one, run init with --motion.")
+                )
     draft.guesses["observation"] = (
         f"The terms and their scales are guessed from the policy's size ({'; '.join(origins)})."
     )

@@ -41,14 +41,6 @@ _WALKING_SCALES = {
     "left_hip_pitch_joint": {"base_ang_vel": 0.25, "dof_vel": 0.05},
     "AAHead_yaw": {"dof_vel": 0.1},
 }
-_G1_TORQUE_LIMITS = {
-    ".*(hip_roll|knee)": 139,
-    ".*(hip|waist_yaw)": 88,
-    ".*(ankle|waist)": 50,
-    ".*wrist_(pitch|yaw)": 5,
-    ".*": 25,
-}
-_ACTION_SCALE = 0.25
 
 
 def flatten_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -70,9 +62,7 @@ def flatten_config(config: dict[str, Any]) -> dict[str, Any]:
     return {f"{CONFIG}.{key}": value for key, value in settings.items()}
 
 
-def controller_defaults(
-    joints: Sequence[str], kp: Sequence[float], is_tracking: bool
-) -> dict[str, str]:
+def controller_defaults(joints: Sequence[str], is_tracking: bool) -> dict[str, str]:
     """Returns what holosoma's controller assumes of a file without a config, as more metadata.
 
     Of a robot other than its G1 and T1, the result has no pose and no scales.
@@ -82,15 +72,14 @@ def controller_defaults(
     settings: dict[str, Any] = {
         "observation_names": terms,
         "observation_scales": [scales.get(term, 1) for term in terms],
-        "action_scale": _ACTION_SCALE,
+        # The early tracking policy that holosoma ships falls with today's scale for each joint.
+        "action_scale": 1 if is_tracking else 0.25,
         "control_period": 0.02,
         "gait_period": 1,
     }
     if first in _POSES:
         settings["default_joint_angles"] = _by_pattern(_POSES[first], joints)
-    if is_tracking and first == "left_hip_pitch_joint" and len(kp) == len(joints) and all(kp):
-        pairs = zip(_by_pattern(_G1_TORQUE_LIMITS, joints), kp, strict=True)
-        settings["action_scale"] = [_ACTION_SCALE * limit / gain for limit, gain in pairs]
+    if is_tracking and first == "left_hip_pitch_joint":
         settings["body_name_ref"] = ["torso_link"]
     return {f"{CONFIG}.{key}": json.dumps(value) for key, value in settings.items()}
 

@@ -43,7 +43,7 @@ def tabulate_motion(model: onnx.ModelProto, names: tuple[str, ...] = _OUTPUTS) -
     shapes = {tensor.name: tensor.dims for tensor in weights}
     shapes |= {n.output[0]: n.attribute[0].t.dims for n in nodes if n.op_type == "Constant"}
     inputs = [value for value in graph.input if value.name in needed - shapes.keys()]
-    tables = [shapes.get(node.input[0], ()) for node in nodes if node.op_type == "Gather"]
+    tables = [list(shapes.get(node.input[0], [])) for node in nodes if node.op_type == "Gather"]
     lengths = {shape[0] for shape in tables if len(shape) > 1}
     if len(lengths) != 1 or [value.name for value in inputs] != [TIME_INPUT]:
         raise SetupError(

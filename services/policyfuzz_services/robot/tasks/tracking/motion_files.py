@@ -57,7 +57,7 @@ def lacks_rate(path: Path) -> bool:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """Refuses a file that is too large or absent, and names it in any error of the block."""
+    """Refuses a file that is too large or a pointer, and names it in any error of the block."""
     try:
         _refuse_large(path.stat().st_size, "It is")
         with path.open("rb") as file:
