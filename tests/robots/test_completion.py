@@ -172,6 +172,10 @@ def test_the_base_is_fixed_or_freed_and_keyframes_keep_their_joints(build):
     assert freed.key_qpos.tolist() == [[0, 0, 0.3, 1, 0, 0, 0, 1, 2, 3, 4]]
 
 
+def test_keys_that_are_stated_as_empty_leave_the_scene_alone(build):
+    assert not build(WHOLE, command={}, start={}, kp=[], armature=[], solver={}).notices
+
+
 def test_terrain_is_laid_on_an_added_floor(stool):
     rough = [{"kind": "rough_ground", "height": 0.05}]
     keys = {"armature": 0.02, "self_collision": False}

@@ -51,7 +51,7 @@ class SceneRequest:
         lists = [value for key in _PER_JOINT_KEYS if isinstance(value := getattr(robot, key), list)]
         has_lists = any(len(numbers) > 1 for numbers in lists)
         return cls(
-            keys=robot.model_dump_json(include=set(_KEYS)),
+            keys=SceneSpec(**{key: getattr(robot, key) for key in _KEYS}).model_dump_json(),
             stands=robot.task_name != "manipulation",
             named_joints=frozenset([*(robot.joints or patterns), *robot.held_joints]),
             order=robot.model_dump_json(include={"joints", "actions"}) if has_lists else "{}",
