@@ -16,7 +16,9 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.init.generate import write_campaign_file
 from policyfuzz_services.init.policy_sizes import torch_sizes
+from policyfuzz_services.robot.loading import load_robot
 from policyfuzz_services.runtime import quadruped
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.runtime.yaml_files import read_yaml
 from tests.agent.test_onnx_metadata import write_linear
 from tests.init.policy_files import swaying, write_policy
@@ -49,6 +51,10 @@ def metadata(terms=WALKING, joints=JOINTS, **more):
     if "motion" in terms:
         keys |= {"command_names": "motion", "anchor_body_name": BASE, "body_names": BASE}
     return keys | more
+
+
+def reference_of(local, env):
+    return load_robot(env, CodeAccess(), local.metrics.get_policy).setup.task.reference
 
 
 @pytest.fixture
@@ -245,7 +251,7 @@ def test_holosoma_s_motion_puts_the_base_beneath_its_anchor(init, local, file):
     )
     keys = {"dof_names": json.dumps(JOINTS), "anchor_body_name": model.body(thigh).name}
     init(write_policy(file, 69, 12, keys, tables))
-    reference = local.simulation.environment(init.spec(disturbances={}).env).setup.task.reference
+    reference = reference_of(local, init.spec().env)
     np.testing.assert_allclose(reference.qpos, qpos, atol=1e-5)
 
 
@@ -254,7 +260,7 @@ def test_a_table_s_columns_are_in_the_scene_s_order(init, local, file, tmp_path)
     columns = arrays["body_pos_w"][:, 0], np.roll(arrays["body_quat_w"][:, 0], -1, 1)
     np.savetxt(motion := tmp_path / "m.csv", np.hstack([*columns, arrays["joint_pos"]]))
     init(write_policy(file, 69, 12, metadata(TRACKING, BY_DEPTH)), motion=motion)
-    reference = local.simulation.environment(init.spec(disturbances={}).env).setup.task.reference
+    reference = reference_of(local, init.spec().env)
     np.testing.assert_allclose(reference.qpos[0, 7:], arrays["joint_pos"][0])
     by_depth = arrays["joint_pos"][:, list(map(JOINTS.index, BY_DEPTH))]
     np.savetxt(motion, np.hstack([*columns, by_depth]))
