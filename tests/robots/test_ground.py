@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot import drawing
 from policyfuzz_services.robot.physics.disturbances import RobotPhysics
 from policyfuzz_services.robot.quadruped import robot_settings
+from policyfuzz_services.robot.spec import StartPose
 from tests.robots.stool import HEIGHT, PLANE, SEAT, Stool, coordinates, legs, plain_loop, scene
 
 QPOS = f"{coordinates.__module__}:coordinates"
@@ -191,7 +193,7 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
 @pytest.mark.parametrize(
     ("stated", "key", "expected"),
     [
-        ({"start": {"noise": 0}}, "start", {"height": None, "keyframe": None, "noise": 0}),
+        ({"start": {"noise": 0}}, "start", StartPose()),
         ({"command": {}}, "command", {}),
         ({"action_clip": []}, "action_clip", []),
         ({}, "action_clip", [-4, 4]),
@@ -200,26 +202,25 @@ def test_a_load_and_a_push_go_to_the_trunk_of_a_dummy_root(stool):
 def test_an_empty_value_replaces_the_quadruped_s_own_also_once_stored(stated, key, expected):
     stored = EnvironmentSpec(name="quadruped", robot=stated).model_dump_json()
     actual = getattr(robot_settings(EnvironmentSpec.model_validate_json(stored)), key)
-    assert (dict(actual) if key == "start" else actual) == expected
+    assert actual == expected
 
 
 def test_the_tiles_that_are_drawn_are_those_that_the_robot_meets(stool):
     class Canvas(drawing.Canvas):
         def draw(self, robot):
-            camera, shapes = mujoco.MjvCamera(), mujoco.MjvScene(self.model, 400)
-            robot.set_view(camera, mujoco.MjvOption())
-            robot.follow(camera)
+            camera, shapes = mujoco.MjvCamera(), mujoco.MjvScene(self.model, 1_000)
+            robot.aim(camera)
             robot.decorate(shapes)
             return [(each.pos.copy(), each.mat.copy()) for each in shapes.geoms[: shapes.ngeom]]
 
     ramp = '<geom type="plane" size="1 1 1" euler="0 10 0"/>'
     text = scene(ramp, base='pos="0 0 .3" euler="0 0 140"')
     steps = [{"kind": "steps", "height": 0.1, "distance": 0.5}]
-    setup = stool.simulation.environment(stool.env(text, steps))._inner.setup
-    model = setup.robot.model
-    robot = drawing.DrawnRobot(setup, np.zeros((1, 3)), np.zeros(1), Canvas(model))
-    RobotPhysics(robot, 0).add_steps(0.1, 4, 0.5, 0.3)
-    robot.reset()
+    environment = stool.simulation.environment(stool.env(text, steps))._inner
+    setup = environment.setup
+    batch = environment.start(Cases.of(np.zeros((1, 1)))).batch
+    RobotPhysics(batch, 0).add_steps(0.1, 4, 0.5, 0.3)
+    robot = drawing.DrawnRobot(batch, environment.frame, Canvas(setup.robot.model))
     places, rotations = map(np.array, zip(*robot.picture(), strict=True))
     data = robot._canvas.data
     raised = [tile for tile in setup.robot.ground.tiles if data.geom_xpos[tile, 2] > -5]

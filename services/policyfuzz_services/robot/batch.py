@@ -8,7 +8,6 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
-from policyfuzz_services.robot.physics.clearance import start_lifts
 from policyfuzz_services.robot.scene.heights import HeightMeter
 from policyfuzz_services.robot.scene.terrain import LevelFrames, Terrain
 from policyfuzz_services.robot.setup import RobotSetup
@@ -100,7 +99,8 @@ class RobotBatch:
                 self._qpos, self.terrain.start_heights()[:, None] * self.terrain.normal
             )
             self._lay_tiles(self._make_state(rows))
-            robot.base.translate(self._qpos, start_lifts(self)[:, None] * self.terrain.normal)
+            lifts = self.terrain.clearing_lifts(self._qpos, physics.state("mocap_pos"))
+            robot.base.translate(self._qpos, lifts[:, None] * self.terrain.normal)
         self._apply_kicks()
         physics.forward()
         self._keep_last_substep(rows)

@@ -8,6 +8,7 @@ ground. A mocap body stays level, and stands for the world in all that the robot
 """
 
 import copy
+import math
 from typing import Any
 
 import mujoco
@@ -27,12 +28,18 @@ from policyfuzz_services.robot.rotations import (
     rotate_vectors,
 )
 from policyfuzz_services.robot.scene.ground import MIN_UPWARD, TILE_PREFIX, Ground, Stance
+from policyfuzz_services.robot.scene.tile_grid import (
+    cell_window,
+    cells_between,
+    crossing_times,
+    grid_shape,
+    robot_reach,
+)
 
-_GRID_SIDE = 6
-TILE_COUNT = _GRID_SIDE * _GRID_SIDE
 TILE_SIZE = np.array([0.2, 0.2, 2.0])
 """Half the length, the width and the height of a tile."""
-_TILE_WIDTH = 2 * TILE_SIZE[1]
+_TILE_WIDTH, _SHORTEST_STEP = 2 * TILE_SIZE[1], 0.25
+_GRID_SHAPE = "policyfuzz tile grid"
 TILE_COLOUR = (0.55, 0.5, 0.42, 1)
 _FLAT_RADIUS = 0.65
 _PARKED_HEIGHT = -10.0
@@ -53,7 +60,9 @@ def add_tiles(spec: Any, model: Any, geoms: dict[int, Any]) -> None:
     beneath = ground.beneath(model.body_pos[base] + model.body_ipos[base])
     floor = geoms[beneath[1] if beneath else int(ground.geoms[0])]
     pairs = [pair for pair in spec.pairs if floor.name in (pair.geomname1, pair.geomname2)]
-    for tile in range(TILE_COUNT):
+    shape = grid_shape(robot_reach(model, base, ground.robot_geoms), (_SHORTEST_STEP, _TILE_WIDTH))
+    spec.add_numeric(name=_GRID_SHAPE, data=shape, size=len(shape))
+    for tile in range(math.prod(shape)):
         body = spec.worldbody.add_body(mocap=True, pos=[tile, 0, _PARKED_HEIGHT])
         geom = body.add_geom(
             name=f"{TILE_PREFIX} {tile}",
@@ -93,21 +102,25 @@ class Terrain:
         is_turned = (axes != np.eye(3)).any()
         self._to_grid: Array | None = axes if is_turned else None
         self._to_world: Array | None = axes.T if is_turned else None
+        self._shape = stance.ground.model.numeric(_GRID_SHAPE).data.astype(int).tolist()
         self.tile_count = len(stance.ground.tiles)
         """The number of tiles, which are the scene's last mocap bodies."""
         self.roughness, self.seeds = np.zeros(count), np.zeros(count, np.uint64)
+        self.has_flat_start = np.ones(count, bool)
+        """Marks the episodes whose rough ground is flat around the start."""
         self.rise, self.count = np.zeros(count), np.zeros(count)
         self.edge, self.depth = np.full(count, TILE_SIZE[0]), np.full(count, 2 * TILE_SIZE[0])
 
-    def tiles(self, rows: Array, places: Array, side: int = _GRID_SIDE) -> Array:
+    def tiles(self, rows: Array, places: Array, side: int = 0) -> Array:
         """Returns the centres of the tiles around `places`, as (rows, tiles, 3).
 
-        A tile keeps its index while it exists, so that none moves under a foot.
+        They cover all that the robot can reach, and at least `side` cells each way.
         """
         edge, depth = self.edge[rows, None], self.depth[rows, None]
         places = components_along(self._to_grid, places - self._origin)
-        ahead = _cell_window((places[:, :1] - edge) / depth, side)[:, :, None]
-        across = _cell_window(places[:, 1:2] / _TILE_WIDTH + 0.5, side)[:, None, :]
+        length, width = (max(side, cells) for cells in self._shape)
+        ahead = cell_window((places[:, :1] - edge) / depth, length)[:, :, None]
+        across = cell_window(places[:, 1:2] / _TILE_WIDTH + 0.5, width)[:, None, :]
         x, y, heights = self._tile_tops(rows, ahead, across)
         z = np.where(heights > 0, heights - TILE_SIZE[2], _PARKED_HEIGHT)
         centres = np.stack(np.broadcast_arrays(x, y, z), axis=-1).reshape(len(rows), -1, 3)
@@ -135,8 +148,8 @@ class Terrain:
         descent = np.where(-dz > MIN_UPWARD, -dz, np.inf)
         tallest = self.roughness[rows, None] + np.abs(rise) * self.count[rows, None]
         near, far = (z - tallest) / descent, z / descent
-        first_x, last_x = _cells_between(x + near * dx, x + far * dx, beyond, behind)
-        first_y, last_y = _cells_between(y + near * dy, y + far * dy, 0, 0)
+        first_x, last_x = cells_between(x + near * dx, x + far * dx, beyond, behind)
+        first_y, last_y = cells_between(y + near * dy, y + far * dy, 0, 0)
         least_x, least_y = first_x.min(1, keepdims=True), first_y.min(1, keepdims=True)
         ahead = least_x + np.arange((last_x - least_x).max() + 1)
         across = least_y + np.arange((last_y - least_y).max() + 1)
@@ -145,12 +158,12 @@ class Terrain:
         distances = np.full(z.shape, np.inf)
         for shift_x in range((last_x - first_x).max() + 1):
             i = np.minimum(first_x + shift_x, last_x)
-            enters_x, leaves_x = _crossing(i - behind - x, i + 1 + beyond - x, dx)
+            enters_x, leaves_x = crossing_times(i - behind - x, i + 1 + beyond - x, dx)
             for shift_y in range((last_y - first_y).max() + 1):
                 j = np.minimum(first_y + shift_y, last_y)
-                enters_y, leaves_y = _crossing(j - y, j + 1 - y, dy)
+                enters_y, leaves_y = crossing_times(j - y, j + 1 - y, dy)
                 top = tops[episodes, i - least_x, j - least_y]
-                enters_z, leaves_z = _crossing(top - 2 * TILE_SIZE[2] - z, top - z, dz)
+                enters_z, leaves_z = crossing_times(top - 2 * TILE_SIZE[2] - z, top - z, dz)
                 enters = np.maximum(np.maximum(enters_x, enters_y), enters_z)
                 leaves = np.minimum(np.minimum(leaves_x, leaves_y), leaves_z)
                 # As in MuJoCo, a ray that starts inside a box meets its far side.
@@ -193,7 +206,8 @@ class Terrain:
         y = across * _TILE_WIDTH
         cells = (ahead.astype(np.int64) * 1_000_003 + across.astype(np.int64)).astype(np.uint64)
         shares = splitmix64(splitmix64(cells) ^ self.seeds[rows, None, None]) / 2.0**64
-        bumps = self.roughness[rows, None, None] * shares * (np.hypot(x, y) > _FLAT_RADIUS)
+        is_rough = (np.hypot(x, y) > _FLAT_RADIUS) | ~self.has_flat_start[rows, None, None]
+        bumps = self.roughness[rows, None, None] * shares * is_rough
         return x, y, bumps + self._step_heights(rows, ahead)
 
     def _step_heights(self, rows: Array, ahead: Array) -> Array:
@@ -279,24 +293,3 @@ class LevelFrames:
 def _existing_attributes(element: Any, names: tuple[str, ...]) -> dict[str, Any]:
     """Returns the values of the named attributes that the element has."""
     return {name: getattr(element, name) for name in names if hasattr(element, name)}
-
-
-def _cells_between(
-    start: Array, end: Array, before: Array | float, after: Array | float
-) -> tuple[Array, Array]:
-    """Returns the first and the last cell of a stretch that is extended `before` and `after`."""
-    low, high = np.minimum(start, end) - before, np.maximum(start, end) + after
-    return np.floor(low).astype(np.int64), np.floor(high).astype(np.int64)
-
-
-def _crossing(low: Array, high: Array, speed: Array) -> tuple[Array, Array]:
-    """Returns when a point that starts at 0 enters and leaves the interval [low, high)."""
-    slowness = 1 / np.where(np.abs(speed) < 1e-100, 1e-100, speed)
-    at_low, at_high = low * slowness, high * slowness
-    return np.minimum(at_low, at_high), np.maximum(at_low, at_high)
-
-
-def _cell_window(cells: Array, side: int) -> Array:
-    """Returns the `side` grid indices around each position, each cell in a fixed slot."""
-    first = np.floor(cells + 0.5) - side // 2
-    return np.asarray(first + (np.arange(side) - first) % side)

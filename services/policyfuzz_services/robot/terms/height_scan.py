@@ -29,7 +29,7 @@ def height_scan(
     state: RobotState,
     *,
     size: _Size = _SIZE,
-    resolution: Positive = _RESOLUTION,
+    resolution: Annotated[Real, Field(ge=0.001)] = _RESOLUTION,
     x: _Coordinates = (),
     y: _Coordinates = (),
     order: _Order = "x_fastest",
