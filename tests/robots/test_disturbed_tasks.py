@@ -33,7 +33,7 @@ HAND = STOOL.replace(
     '<body name="cube" pos="0 0 .37"><freejoint/>'
     '<geom name="cube" type="box" size=".05 .05 .05" mass=".3" friction=".3"/></body>',
 )
-ON_ITS_BACK = '<keyframe><key name="down" qpos="0 0 .03 0 1 0 0 0 0 0 0"/></keyframe>'
+ON_ITS_BACK = '<keyframe><key name="down" qpos=".2 .2 .03 0 1 0 0 0 0 0 0"/></keyframe>'
 TASKS = {
     "hand": (HAND, {"task": "manipulation"}),
     "slides": (
@@ -226,17 +226,20 @@ def test_a_base_of_slides_meets_the_terrain_as_a_free_one_does(local, make_env):
     assert positions[0][0, 0, 2] == pytest.approx(HEIGHT + 4 * 0.05)
 
 
-@pytest.mark.parametrize(
-    ("task", "terrain"),
-    [
-        ("get_up", {"kind": "steps", "height": 0.1, "count": 1, "distance": 0.6}),
-        ("get_up", {"kind": "rough_ground", "height": 0.1}),
-        ("tracking", {"kind": "rough_ground", "height": 0.1}),
-    ],
-)
-def test_a_long_robot_starts_on_top_of_the_terrain(local, make_env, task, terrain):
-    text = TASKS[task][0].replace('size=".2 .15 .03"', 'size="1 .15 .03"').replace("0.18 ", "0.9 ")
+LONG = TASKS["slides"][0].replace('pos="0.18 ', 'pos="0.9 ')
 
+
+@pytest.mark.parametrize(
+    ("task", "text", "terrain"),
+    [
+        ("slides", LONG, {"kind": "steps", "height": 0.1, "count": 1, "distance": 0.6}),
+        ("slides", LONG, {"kind": "rough_ground", "height": 0.1}),
+        ("get_up", None, {"kind": "rough_ground", "height": 0.1}),
+        ("tracking", None, {"kind": "rough_ground", "height": 0.1}),
+    ],
+    ids=["long on steps", "long on bumps", "get_up", "tracking"],
+)
+def test_a_robot_starts_on_top_of_the_terrain_beneath_it(local, make_env, task, text, terrain):
     def height_and_depth(state):
         model = state.robot.model
         data = mujoco.MjData(model)
@@ -261,6 +264,7 @@ NO_CUBE = HAND.replace('pos="0 0 .37"><freejoint/>', 'pos="0 0 9">')
     [
         ("hand", None, {"kind": "rough_ground", "height": 0.1}, "manipulation takes no"),
         ("hand", None, {"kind": "steps", "height": 0.1}, "manipulation takes no"),
+        ("get_up", None, {"kind": "steps", "height": 0.1}, "get_up takes no"),
         ("tracking", None, {"kind": "steps", "height": 0.1}, "tracking takes no"),
         ("hand", None, {"kind": "push", "force_x": 1, "body": "goal"}, "move the body 'goal'"),
         ("hand", None, {"kind": "attribute", "path": "model.body_ipos[7][0]", "add": 1}, "simple"),

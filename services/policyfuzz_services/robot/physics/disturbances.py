@@ -145,6 +145,8 @@ class RobotPhysics(MujocoPhysics):
     def roughen(self, height: float, seed: int) -> None:
         """Adds `height` to the roughness of the terrain, whose bumps follow from `seed`."""
         self.assign("terrain.seeds", ..., seed)
+        # A robot that may stay where it starts would otherwise never meet a bump.
+        self.assign("terrain.has_flat_start", ..., self._batch.setup.spec.task_name == "locomotion")
         self.change("terrain.roughness", ..., lambda old: old + height)
 
     def add_steps(self, height: float, count: int, distance: float, depth: float) -> None:

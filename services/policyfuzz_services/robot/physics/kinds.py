@@ -84,6 +84,11 @@ def needs_terrain(kinds: Collection[str], spec: RobotSpec) -> bool:
             "The task tracking takes no disturbance of the kind 'steps', since the robot's heights "
             "are compared with those of the motion; use `rough_ground`."
         )
+    if "steps" in shaping and spec.task_name == "get_up":
+        raise SetupError(
+            "The task get_up takes no disturbance of the kind 'steps', since the robot does not "
+            "walk to them; use `rough_ground`."
+        )
     return bool(shaping)
 
 
