@@ -62,17 +62,19 @@ def test_the_counts_equal_a_plain_loop():
 def test_losing_the_motion_and_falling_have_their_own_stretches():
     steps, extras = episodes(KICK, 400, weak_at(KICK, 110, 130, 0.02), latest_start=0)
     counts = counted(KICK, steps, extras)
-    lost, fell = counts.weakest("follows_motion"), counts.weakest("fall")
+    (lost,), (fell,) = map(counts.weak_stretches, ("follows_motion", "fall"))
     assert (lost.start, lost.end, fell.start, fell.end) == pytest.approx((2.2, 2.6, 2.6, 3))
     assert lost.share == pytest.approx(np.mean(extras["margin_follows_motion"] < 0))
     (sentence,) = motion_sentences(MotionEvidence(counts))
     assert "2.2 to 2.6 s" in sentence and f"{lost.failed} of 400" in sentence
 
 
-def test_a_weak_stretch_is_found_in_a_long_dance_among_other_failures():
-    steps, extras = episodes(DANCE, 2_000, weak_at(DANCE, 5_000, 5_200, 0.003, 0.0001))
-    lost = counted(DANCE, steps, extras).weakest("follows_motion")
-    assert (lost.start, lost.end) == (100, 104)
+def test_two_weak_stretches_are_found_in_a_long_dance_among_other_failures():
+    hazard = weak_at(DANCE, 5_000, 5_200, 0.003, 0.0001) + weak_at(DANCE, 800, 900, 0.004)
+    lost, next_weakest = counted(DANCE, *episodes(DANCE, 2_000, hazard)).weak_stretches(
+        "follows_motion"
+    )
+    assert (lost.start, lost.end, next_weakest.start, next_weakest.end) == (100, 104, 16, 18)
     assert lost.share == pytest.approx(1 - 0.997**200, abs=0.12)
 
 
@@ -80,7 +82,7 @@ def test_a_weak_stretch_is_found_in_a_long_dance_among_other_failures():
 def test_failures_that_lie_evenly_name_no_stretch(length):
     """Far more episodes pass through the kick's end than through its start."""
     samples = (episodes(length, 300, np.full(length, 0.001), seed) for seed in range(40))
-    assert sum(bool(counted(length, *s).weakest("follows_motion")) for s in samples) <= 2
+    assert sum(bool(counted(length, *s).weak_stretches("follows_motion")) for s in samples) <= 2
 
 
 def test_a_search_gives_counts_and_no_share():

@@ -172,7 +172,8 @@ def _refuse_untrainable(bundle: Bundle, info: EnvironmentInfo) -> None:
     if not description.training:
         raise SetupError(
             f"Repair trains a Stable-Baselines3 checkpoint, but this agent is "
-            f"{description.algorithm}; run the campaign with the .zip that it came from."
+            f"{description.algorithm}; run the campaign with the .zip that it came from. If there "
+            "is none, add the cases of policyfuzz export --crashes to your own training."
         )
     observation_size = sum(spec.size for spec in spaces.observations)
     obstacles = {

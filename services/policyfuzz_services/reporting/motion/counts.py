@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _START_FRAME, _LOST_AT = "start_frame", OWN_BROKEN_AT[FOLLOWS_MOTION]
 _PART_SECONDS, _MOST_PARTS = (0.2, 0.5, 1, 2, 5, 10, 30), 100
-_LONGEST_STRETCH_SHARE, _CHANCE = 0.25, 0.05
+_LONGEST_STRETCH_SHARE, _CHANCE, _MOST_STRETCHES = 0.25, 0.05, 2
 
 
 class PartCounts(Model):
@@ -79,34 +79,15 @@ class MotionCounts(Model):
         """Whether any episode lost the motion or met an ending."""
         return any(any(counts.failed) for counts in self.failures.values())
 
-    def weakest(self, kind: str) -> Stretch | None:
-        """Returns the stretch in which a kind of failure gathers most; None if chance explains it.
-
-        This is a scan statistic. Each stretch of up to a quarter of the motion has its share of the
-        failures tested against its share of the passing episodes, with Bonferroni's correction.
-        """
-        from scipy.special import rel_entr
-        from scipy.stats import binom
-
-        counts, parts = self.failures[kind], len(self.reached)
-        failed, passing = (np.cumsum([0, *column]) for column in (counts.failed, counts.passing))
-        if not (total := failed[-1]):
-            return None
-        firsts, lasts = np.triu_indices(parts)
-        is_short = lasts - firsts < math.ceil(_LONGEST_STRETCH_SHARE * parts)
-        has_failed = np.array(counts.failed) > 0
-        # Parts without a failure at either end add nothing to a stretch.
-        kept = is_short & has_failed[firsts] & has_failed[lasts]
-        firsts, ends = firsts[kept], lasts[kept] + 1
-        inside = failed[ends] - failed[firsts]
-        seen = inside / total
-        expected = np.minimum((passing[ends] - passing[firsts]) / passing[-1], 1)
-        # The likelihood ratio ranks them, since the chances of many failures all round to 0.
-        ratios = rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected)
-        best = np.where(seen > expected, ratios, 0).argmax()
-        if binom.sf(inside[best] - 1, total, expected[best]) * is_short.sum() >= _CHANCE:
-            return None
-        return self._stretch(kind, firsts[best], ends[best])
+    def weak_stretches(self, kind: str) -> list[Stretch]:
+        """Returns up to two stretches in which a kind of failure gathers, the clearer first."""
+        counts, stretches = self.failures[kind], list[Stretch]()
+        failed, passing = np.array(counts.failed), np.array(counts.passing)
+        while len(stretches) < _MOST_STRETCHES and (parts := _densest_parts(failed, passing)):
+            stretches.append(self._stretch(kind, parts.start, parts.stop))
+            # The next is compared with the rest of the motion alone.
+            failed[parts], passing[parts] = 0, 0
+        return stretches
 
     def span(self, kind: str) -> Stretch:
         """Returns the shortest stretch that holds all the failures of a kind, which has some."""
@@ -232,6 +213,31 @@ def read_motion_evidence(
     if estimated and estimated.episodes >= sample.episodes:
         sample = estimated
     return MotionEvidence(sample, search.counts())
+
+
+def _densest_parts(failed: Array, passing: Array) -> slice | None:
+    """Returns the neighbouring parts in which failures gather most; None if chance explains it.
+
+    This is a scan statistic. Each stretch of up to a quarter of the motion has its share of the
+    failures tested against its share of the passing episodes, with Bonferroni's correction.
+    """
+    from scipy.special import bdtrc, rel_entr
+
+    if not (total := failed.sum()):
+        return None
+    firsts, lasts = np.triu_indices(len(failed))
+    is_short = lasts - firsts < math.ceil(_LONGEST_STRETCH_SHARE * len(failed))
+    failures, passes, gaps = (np.cumsum([0, *c]) for c in (failed, passing, passing == 0))
+    # A stretch begins and ends with a failure, and spans no part that is left out.
+    kept = is_short & (failed[firsts] > 0) & (failed[lasts] > 0) & (gaps[lasts] == gaps[firsts])
+    firsts, ends = firsts[kept], lasts[kept] + 1
+    inside = failures[ends] - failures[firsts]
+    seen, expected = inside / total, np.minimum((passes[ends] - passes[firsts]) / passes[-1], 1)
+    # The likelihood ratio ranks them, since the chances of many failures all round to 0.
+    ratios = rel_entr(seen, expected) + rel_entr(1 - seen, 1 - expected)
+    best = np.where(seen > expected, ratios, 0).argmax()
+    chance = bdtrc(inside[best] - 1, total, expected[best]) * is_short.sum()
+    return slice(firsts[best], ends[best]) if chance < _CHANCE else None
 
 
 def _coverage(firsts: Array, ends: Array, size: int) -> Array:

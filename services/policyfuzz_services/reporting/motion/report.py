@@ -46,25 +46,24 @@ def _weakest_sentence(evidence: MotionEvidence) -> str:
     Random episodes speak first. A search has chosen its tests, so it gives counts and no share.
     """
     random, search = evidence.random, _guided_search(evidence)
-    if stretches := _weakest_stretches(random):
-        (kind, first), *others = stretches.items()
+    if stretches := _weak_stretches(random):
+        (kind, first), *others = stretches
         sentence = (
             f"The policy is weakest {_format_stretch(first)} of the motion: it {_verb(kind)} there "
             f"in {_format_share(first, 'of the random episodes that pass through')}"
         )
-        for kind, stretch in others:
-            where = _format_stretch(stretch)
-            sentence += f", and it {_verb(kind)} most {where}, in {_format_share(stretch)}"
+        if more := [f"{_verb(k)} {_format_stretch(s)} in {_format_share(s)}" for k, s in others]:
+            sentence += f"; it also {join_words(more)}"
         return f"{sentence}."
-    if search and (stretches := _weakest_stretches(search)):
+    if search and (stretches := _weak_stretches(search)):
         parts = [
-            f"{_verb(kind)} most {_format_stretch(stretch)} ({stretch.failed:,} of "
+            f"{_verb(kind)} {_format_stretch(stretch)} ({stretch.failed:,} of "
             f"{format_count(sum(search.failures[kind].failed), 'such failure')})"
-            for kind, stretch in stretches.items()
+            for kind, stretch in stretches
         ]
         return (
-            f"In the search the policy {join_words(parts)}; a search chooses its tests, so that is "
-            "no rate, and other parts may be as weak."
+            f"The search's failures gather where the policy {join_words(parts)}; a search "
+            "chooses its tests, so these are no rates, and other parts may be as weak."
         )
     counts, noun = (random, "random episode") if random.has_failures else (search, "test")
     if not (counts and counts.has_failures):
@@ -81,9 +80,9 @@ def _guided_search(evidence: MotionEvidence) -> MotionCounts | None:
     return None if evidence.search == evidence.random else evidence.search
 
 
-def _weakest_stretches(counts: MotionCounts) -> dict[str, Stretch]:
-    """Returns the weakest stretch of each kind of failure that has one."""
-    return {kind: stretch for kind in counts.failures if (stretch := counts.weakest(kind))}
+def _weak_stretches(counts: MotionCounts) -> list[tuple[str, Stretch]]:
+    """Returns each kind of failure with each of the stretches in which it gathers."""
+    return [(kind, stretch) for kind in counts.failures for stretch in counts.weak_stretches(kind)]
 
 
 def _verb(kind: str) -> str:
@@ -151,10 +150,7 @@ def _plot_failures(evidence: MotionEvidence) -> Plot:
     if random.has_failures:
         panels["Share of the random episodes passing through that fail there (%)"] = (random, True)
     if search and search.has_failures:
-        panels["Failures in the search, which chooses its tests (counts, not rates)"] = (
-            search,
-            False,
-        )
+        panels["Failures in the search (counts, not rates)"] = (search, False)
     with canvas.plot_style():
         figure = canvas.new_figure(2 + 1.9 * len(panels))
         ratios = [1.4] * len(panels) + [1]
@@ -167,9 +163,9 @@ def _plot_failures(evidence: MotionEvidence) -> Plot:
                 colour, label = colours[place % len(colours)], canvas.short_label(_verb(kind))
                 axes.stairs(values, times, fill=True, color=colour, alpha=0.25)
                 axes.stairs(values, times, color=colour, linewidth=1.5, label=label)
-            if is_rate and (weakest := next(iter(_weakest_stretches(counts).values()), None)):
-                axes.axvspan(weakest.start, weakest.end, color="#f0e442", alpha=0.3, zorder=0)
-                axes.patches[-1].set_label("weakest")
+            if is_rate and (stretches := _weak_stretches(counts)):
+                span = stretches[0][1].start, stretches[0][1].end
+                axes.axvspan(*span, color="#f0e442", alpha=0.3, zorder=0, label="weakest")
             axes.set_title(title, loc="left")
         if random.episodes:
             lowest.stairs(random.reached, times, fill=True, color=canvas.GREY, label="random")
