@@ -71,10 +71,10 @@ def test_losing_the_motion_and_falling_have_their_own_stretches():
 
 def test_two_weak_stretches_are_found_in_a_long_dance_among_other_failures():
     hazard = weak_at(DANCE, 5_000, 5_200, 0.003, 0.0001) + weak_at(DANCE, 800, 900, 0.004)
-    lost, next_weakest = counted(DANCE, *episodes(DANCE, 2_000, hazard)).weak_stretches(
-        "follows_motion"
-    )
-    assert (lost.start, lost.end, next_weakest.start, next_weakest.end) == (100, 104, 16, 18)
+    stretches = counted(DANCE, *episodes(DANCE, 2_000, hazard)).weak_stretches("follows_motion")
+    assert stretches[0].share >= stretches[1].share
+    early, lost = sorted(stretches, key=lambda stretch: stretch.start)
+    assert (early.start, early.end, lost.start, lost.end) == (16, 18, 100, 104)
     assert lost.share == pytest.approx(1 - 0.997**200, abs=0.12)
 
 
@@ -85,11 +85,17 @@ def test_failures_that_lie_evenly_name_no_stretch(length):
     assert sum(bool(counted(length, *s).weak_stretches("follows_motion")) for s in samples) <= 2
 
 
+def test_the_first_part_is_the_weakest_if_no_episode_gets_past_it():
+    counts = counted(KICK, *episodes(KICK, 9, np.ones(KICK), latest_start=0))
+    (lost,) = counts.weak_stretches("follows_motion")
+    assert (lost.start, lost.end, lost.share) == (0, 0.2, 1)
+
+
 def test_a_search_gives_counts_and_no_share():
     calm = counted(KICK, *episodes(KICK, 30, np.zeros(KICK), latest_start=0))
     sought = counted(KICK, *episodes(KICK, 99, weak_at(KICK, 50, 60, 0.2), latest_start=0))
     assert motion_sentences(MotionEvidence(calm, calm)) == []
-    (sentence,) = motion_sentences(MotionEvidence(calm, sought))
+    sentence, *_ = motion_sentences(MotionEvidence(calm, sought))
     assert "1 to 1.2 s" in sentence and "%" not in sentence
     assert motion_section(MotionEvidence(calm, sought)).blocks[1].source
 

@@ -88,8 +88,9 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
         notices.append(
             kinds.UNCONFIRMED_LEFT_OUT(crashes=format_count(unconfirmed, "stored crash"))
         )
-    result = _decide(evidence, [*crashes, *passes], len(agents.errors), notices, triage, options)
-    result = result.replace(endings=endings)
+    result = _decide(
+        evidence, [*crashes, *passes], len(agents.errors), notices, triage, options, endings
+    )
     if junit:
         suites = regression_suites(result, fresh_errors, crashes, passes)
         write_atomically(junit, to_junit(suites, "regress"))
@@ -246,6 +247,7 @@ def _decide(
     notices: list[Notice],
     triage: Triage | None,
     options: RegressOptions,
+    endings: list[str] | None,
 ) -> Regression:
     """Returns the result, with the gate that the fresh cases, the reruns and the notices give."""
 
@@ -273,6 +275,7 @@ def _decide(
         distinct_episodes=fresh.distinct_episodes,
         alpha=options.alpha,
         strict=options.strict,
+        endings=endings,
         **{change: len(ids) for change, ids in tests.items() if change != "error"},
         errors=errors,
         failing_tests=failing,

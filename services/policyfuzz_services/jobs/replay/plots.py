@@ -152,10 +152,10 @@ def _requirement_panels(
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
         comparisons = [node for node in nodes if node.operator in syntax.COMPARISONS]
-        compared = [(node.arguments, (formulas.margin(node) >= 0).all()) for node in comparisons]
+        compared = [(node.arguments, float(formulas.margin(node).min())) for node in comparisons]
         read = tuple(node for node in nodes if node.path)[: len(_LINE_COLOURS)]
-        for sides, holds in compared or [(read, margin >= 0)]:
-            panel = _Panel(title, holds=bool(holds))
+        for sides, least in compared or [(read, margin)]:
+            panel = _Panel(title, holds=least >= 0)
             for side in sides:
                 _add_operand(panel, side, requirements, formulas)
             yield panel

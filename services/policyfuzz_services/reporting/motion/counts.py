@@ -72,7 +72,7 @@ class MotionCounts(Model):
     @property
     def times(self) -> Array:
         """The edges of the parts in seconds."""
-        return np.array(self.edges) * self.step_seconds
+        return np.asarray(np.multiply(self.edges, self.step_seconds))
 
     @property
     def has_failures(self) -> bool:
@@ -80,14 +80,14 @@ class MotionCounts(Model):
         return any(any(counts.failed) for counts in self.failures.values())
 
     def weak_stretches(self, kind: str) -> list[Stretch]:
-        """Returns up to two stretches in which a kind of failure gathers, the clearer first."""
+        """Returns up to two stretches in which a kind of failure gathers, the weaker first."""
         counts, stretches = self.failures[kind], list[Stretch]()
         failed, passing = np.array(counts.failed), np.array(counts.passing)
         while len(stretches) < _MOST_STRETCHES and (parts := _densest_parts(failed, passing)):
             stretches.append(self._stretch(kind, parts.start, parts.stop))
             # The next is compared with the rest of the motion alone.
             failed[parts], passing[parts] = 0, 0
-        return stretches
+        return sorted(stretches, key=lambda stretch: -stretch.share)
 
     def span(self, kind: str) -> Stretch:
         """Returns the shortest stretch that holds all the failures of a kind, which has some."""
@@ -162,7 +162,7 @@ class MotionCounter:
                 kind: PartCounts(failed=failed.tolist(), passing=self._passing[kind].tolist())
                 for kind, failed in self._failed.items()
             },
-            unreached=changes.reshape(-1, 2).tolist(),
+            unreached=list(zip(changes[::2].tolist(), changes[1::2].tolist(), strict=True)),
         )
 
     def _part(self, steps: Array) -> Array:
@@ -188,6 +188,11 @@ class MotionEvidence:
             for other_first, other_last in (self.search or self.random).unreached
         )
         return [(first, last) for first, last in overlaps if first < last]
+
+    @property
+    def unreached_seconds(self) -> float:
+        """The length of all the unreached stretches together."""
+        return sum(last - first for first, last in self.unreached) * self.random.step_seconds
 
 
 def read_motion_evidence(
@@ -225,6 +230,9 @@ def _densest_parts(failed: Array, passing: Array) -> slice | None:
 
     if not (total := failed.sum()):
         return None
+    if total == passing.sum() == passing.max() > 2:
+        # No episode gets past this part, so there is no other to compare it with.
+        return slice(part := int(passing.argmax()), part + 1)
     firsts, lasts = np.triu_indices(len(failed))
     is_short = lasts - firsts < math.ceil(_LONGEST_STRETCH_SHARE * len(failed))
     failures, passes, gaps = (np.cumsum([0, *c]) for c in (failed, passing, passing == 0))

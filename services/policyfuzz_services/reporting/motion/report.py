@@ -9,7 +9,7 @@ from policyfuzz_services.reporting.phrases import format_count, join_words
 from policyfuzz_services.reporting.tables import Cell, Table
 
 _TITLE = "Along the motion"
-_MOST_GAPS = 4
+_MOST_NAMED, _NEGLIGIBLE_SECONDS = 3, 0.2
 
 
 def motion_sentences(evidence: MotionEvidence | None) -> list[str]:
@@ -17,18 +17,18 @@ def motion_sentences(evidence: MotionEvidence | None) -> list[str]:
     if not evidence:
         return []
     sentences = [_weakest_sentence(evidence)]
-    if gaps := _format_unreached(evidence):
-        sentences.append(f"No episode reached the motion {gaps}.")
+    if evidence.unreached_seconds > _NEGLIGIBLE_SECONDS:
+        sentences.append(f"No episode reached {_format_unreached(evidence)}.")
     return list(filter(None, sentences))
 
 
 def untested_motion_sentences(evidence: MotionEvidence | None) -> list[str]:
     """Returns the entry of "What was not tested" for the frames that no episode reached, if any."""
-    if not (evidence and (gaps := _format_unreached(evidence))):
+    if not (evidence and evidence.unreached):
         return []
     return [
-        f"The motion {gaps}, which no episode reached. A range for robot.motion.start_frame "
-        "spreads the episodes over the motion."
+        f"What no episode reached: {_format_unreached(evidence)}. More tests, and a range for "
+        "robot.motion.start_frame, spread the episodes over the motion."
     ]
 
 
@@ -62,7 +62,7 @@ def _weakest_sentence(evidence: MotionEvidence) -> str:
             for kind, stretch in stretches
         ]
         return (
-            f"The search's failures gather where the policy {join_words(parts)}; a search "
+            f"In the search the policy most often {join_words(parts)}; a search "
             "chooses its tests, so these are no rates, and other parts may be as weak."
         )
     counts, noun = (random, "random episode") if random.has_failures else (search, "test")
@@ -81,8 +81,14 @@ def _guided_search(evidence: MotionEvidence) -> MotionCounts | None:
 
 
 def _weak_stretches(counts: MotionCounts) -> list[tuple[str, Stretch]]:
-    """Returns each kind of failure with each of the stretches in which it gathers."""
-    return [(kind, stretch) for kind in counts.failures for stretch in counts.weak_stretches(kind)]
+    """Returns the few stretches to name with their kinds of failure, each kind's weakest first."""
+    ranked = [
+        (rank, kind, stretch)
+        for kind in counts.failures
+        for rank, stretch in enumerate(counts.weak_stretches(kind))
+    ]
+    ranked.sort(key=lambda entry: entry[0])
+    return [(kind, stretch) for _, kind, stretch in ranked[:_MOST_NAMED]]
 
 
 def _verb(kind: str) -> str:
@@ -107,16 +113,15 @@ def _format_share(stretch: Stretch, whole: str = "") -> str:
 
 
 def _format_unreached(evidence: MotionEvidence) -> str:
-    """Returns the longest stretches that no episode reached as text; empty if there are none."""
-    gaps, seconds = evidence.unreached, evidence.random.step_seconds
-    longest = sorted(sorted(gaps, key=lambda gap: gap[0] - gap[1])[:_MOST_GAPS])
-    phrases = [
-        f"{_format_times(first * seconds, last * seconds)} (frames {first:,} to {last:,})"
-        for first, last in longest
-    ]
-    if others := len(gaps) - len(longest):
-        phrases.append(f"in {format_count(others, 'shorter gap')}")
-    return join_words(phrases)
+    """Returns how much of the motion no episode reached, and the longest such stretch."""
+    gaps, counts = evidence.unreached, evidence.random
+    first, last = max(gaps, key=lambda gap: gap[1] - gap[0])
+    times = _format_times(first * counts.step_seconds, last * counts.step_seconds)
+    longest = f"{times} (frames {first:,} to {last:,})"
+    if len(gaps) == 1:
+        return f"the motion {longest}"
+    amount = f"{evidence.unreached_seconds:.3g} s of the motion's {counts.times[-1]:.4g} s"
+    return f"{amount}, in {len(gaps):,} gaps, of which the longest is {longest}"
 
 
 def _parts_table(counts: MotionCounts) -> Table | None:

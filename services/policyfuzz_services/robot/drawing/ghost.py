@@ -54,7 +54,7 @@ class Ghost:
         frames, origins = self._task.frames(batch.state), self._task.origins(batch)
         gap = (reference.base_positions[frames] + origins - batch.state.base_pose.position)[0]
         gap[2], farthest = 0, _FARTHEST * batch.robot.stance.height
-        excess = gap * (1 - farthest / max(np.linalg.norm(gap), farthest))
+        excess = gap * (1 - farthest / max(float(np.linalg.norm(gap)), farthest))
         qpos = reference.qpos[frames]
         batch.robot.base.translate(qpos, origins - excess)
         self.data.qpos[:] = qpos[0]
