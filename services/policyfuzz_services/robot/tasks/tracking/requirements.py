@@ -35,7 +35,8 @@ class TrackingRequirements(DefaultRequirements):
         fastest = np.sqrt(self._running_means((speeds**2).mean(axis=1)).max())
         rate = self._always_in_windows("rms", "action_rate", round(ACTION_RATE_LIMIT + fastest, 1))
         self.add("no_shaking", f"{self.no_vibration_formula()} and {rate}")
-        self.add(FOLLOWS_MOTION, self._follows_motion_formula())
+        # First, since a triage files a failure under the first requirement that it breaks.
+        self.requirements = {FOLLOWS_MOTION: self._follows_motion_formula()} | self.requirements
         if self.is_default(FOLLOWS_MOTION) and self._passes_standing_still():
             self.notices.append(MOTION_TOO_SMALL())
 
