@@ -77,7 +77,7 @@ class QuadrupedTask(VecEnv):
         rewards, is_over = self._rewards() * ~self._fallen, self._steps == _EPISODE_STEPS
         infos: list[dict[str, Any]] = [{} for _ in rows]
         if is_over:
-            for row in np.flatnonzero(~self._fallen):
+            for row in np.flatnonzero(~self._fallen).tolist():
                 infos[row]["TimeLimit.truncated"] = True
                 infos[row]["terminal_observation"] = observations[row]
             robots.close()
