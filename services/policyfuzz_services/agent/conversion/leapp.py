@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -113,7 +114,7 @@ class _JoinedGraph:
         return joined_model, {name: f"next_{name}" for name in states.values()}
 
     def _add(
-        self, operator: str, *operands: str | Array, output: str = "", **attributes: int
+        self, operator: str, *operands: str | Array, output: str = "", **attributes: Any
     ) -> str:
         """Appends a node, whose operands are names or constants, and returns its output's name."""
         output = output or f"joined {len(self._graph.node)}"
@@ -121,7 +122,7 @@ class _JoinedGraph:
         for name, operand in zip(names, operands, strict=True):
             if not isinstance(operand, str):
                 self._graph.initializer.append(numpy_helper.from_array(operand, name))
-        self._graph.node.append(helper.make_node(operator, names, [output], None, **attributes))
+        self._graph.node.append(helper.make_node(operator, names, [output], **attributes))
         return output
 
     def _row(self, name: str, tensor: Tensor) -> str:
