@@ -108,7 +108,7 @@ def test_a_csv_is_played_at_its_rate_and_within_its_times(tmp_path, local, robot
 def rl_sar_repository(folder, robots, **changes):
     """Lays the M20 out as rl_sar does, with its motors in another order than the scene's."""
     source, plain = robots / "deeprobotics_m20", PlainWheeledRobot(robots / "deeprobotics_m20")
-    shutil.copytree(source, folder / "src/rl_sar_zoo/m20_description/mjcf")
+    shutil.copytree(source, folder / "robot")
     names = [name.upper().replace("JOINT", "joint") for name in joint_names(plain.model)[::-1]]
     base = {"dt": 0.005, "decimation": 4, "num_of_dofs": 16, "default_dof_pos": [0] * 16}
     write(folder / "policy/m20/base.yaml", {"m20": base | {"joint_names": names}})
@@ -143,7 +143,7 @@ M20_START = {"command": COMMAND, "start": {"height": 0.58}, "timestep": 0.001, "
 
 def test_an_rl_sar_config_equals_a_plain_loop(tmp_path, local, robots):
     file, plain = rl_sar_repository(tmp_path, robots)
-    written, results = play(local, file, 50, M20_START)
+    written, results = play(local, file, 50, M20_START, scene=tmp_path / "robot/scene.xml")
     assert "unconfirmed" not in written
     due = [plain.step() for _ in range(51)]
     np.testing.assert_allclose(results.trajectories.states, due, atol=1e-4)
@@ -163,7 +163,9 @@ def test_rl_sar_s_histories_and_clips_are_those_of_its_buffer(
     weights = "0.1 * np.sin(np.outer(range(1, 17), range(1, 172)))"
     brain = tmp_path / f"{tmp_path.name}.py"
     brain.write_text(f"import numpy as np\ndef act(seen):\n    return {weights} @ seen")
-    _, results = play(local, file, 8, M20_START, agent=f"{brain}:act")
+    _, results = play(
+        local, file, 8, M20_START, agent=f"{brain}:act", scene=tmp_path / "robot/scene.xml"
+    )
 
     frames, due = [np.zeros(57)] * 4, []
     for _ in range(8):

@@ -134,6 +134,17 @@ def test_rl_sar_s_keys_are_used(tmp_path, changes, due, guesses):
     assert ({key: robot.get(key) for key in due}, guessed) == (due, set(guesses))
 
 
+@pytest.mark.parametrize(
+    ("names", "guesses"), [(NAMES, set()), (list("abcd"), set()), (NAMES[::-1], {"joints"})]
+)
+def test_rl_sar_s_own_scene_is_found_and_numbers_the_motors(tmp_path, names, guesses):
+    write(tmp_path / "src/rl_sar_zoo/dog_description/mjcf/scene.xml", {})
+    write(tmp_path / "policy/dog/base.yaml", {"dog": BASE | {"joint_names": names}})
+    file = write(tmp_path / "policy/dog/gym/config.yaml", {"dog/gym": RL_SAR})
+    robot, guessed = drafted_keys(file, NAMES, scene=None)
+    assert (robot["scene"].endswith("dog_description/mjcf/scene.xml"), guessed) == (True, guesses)
+
+
 def test_rl_sar_holds_the_joints_that_only_the_base_has(tmp_path):
     base = BASE | {"num_of_dofs": 5, "default_dof_pos": [*POSE, 0.5], "fixed_kp": 90, "fixed_kd": 3}
     robot, _ = rl_sar(tmp_path, {}, base | {"joint_names": [*NAMES, "arm"]}, ["arm", *NAMES])

@@ -318,7 +318,8 @@ class _Group:
             keys = {}
             self._guesses["height_scan"] = (
                 f"{name} is taken for Isaac Lab's usual scan: 17 by 11 points, 0.1 m apart, around "
-                "the base. A humanoid's often lies around its torso; then name that as `body`."
+                "the base. A humanoid's often lies around its torso; then name that as `body`. "
+                "mjlab's has an offset of 0."
             )
         if "x" in keys:
             count = len(keys["x"]) * len(keys["y"])

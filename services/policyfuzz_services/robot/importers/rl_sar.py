@@ -215,9 +215,14 @@ class RlSar(deployment_file.Deployment):
     def _joints_of_motors(self, scene: RobotInfo, assumptions: Assumptions) -> dict[int, str]:
         """Returns each motor's joint: by name, or else in the order of the scene's actuators."""
         motors, named = self._keys.motors, self._keys.joints_of_motors(scene)
-        if named.keys() >= set(motors):
-            return named
         # rl_sar's own simulator takes the number of a motor for that of an actuator.
+        if named.keys() >= set(motors):
+            if self.has_own_scene and not named.items() <= dict(enumerate(scene.joints)).items():
+                assumptions.guesses["joints"] = (
+                    "joint_mapping is taken to count the joint_names of base.yaml. rl_sar's MuJoCo "
+                    "simulator counts the scene's actuators, which are in another order."
+                )
+            return named
         if not self.has_own_scene:
             assumptions.guesses["joints"] = (
                 "The scene lacks some of the joint_names of base.yaml, so its actuators are taken "

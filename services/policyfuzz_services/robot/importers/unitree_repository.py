@@ -26,7 +26,7 @@ _MOTORS = {
         *("waist_yaw", "waist_roll", "waist_pitch"),
         *(f"{side}_{joint}" for side in _SIDES for joint in _G1_ARM),
     ],
-    "go2w?|b2w?|a2": [
+    "go2w?|b2": [
         *(f"{leg}_{joint}" for leg in _LEGS for joint in ("hip", "thigh", "calf")),
         *(f"{leg}_foot" for leg in _LEGS),
     ],
@@ -81,6 +81,9 @@ class Repository:
         self, motors: Sequence[int], scene: RobotInfo, is_own_scene: bool, assumptions: Assumptions
     ) -> dict[int, str]:
         """Returns the scene's joint for each motor, and notes a guess if nothing settles that."""
+        if is_own_scene:
+            # The repository's simulator takes the number of a motor for that of an actuator.
+            return deployment_file.joints_of_motors(motors, scene, "joint_ids_map")
         trained = self._config.get("scene", "robot", "joint_sdk_names")
         if isinstance(trained, list) and (joints := _in_scene(trained, motors, scene)):
             return joints
@@ -99,13 +102,11 @@ class Repository:
                 )
                 return joints
         joints = deployment_file.joints_of_motors(motors, scene, "joint_ids_map")
-        # The repository's own simulator takes the number of a motor for that of an actuator.
-        if not is_own_scene:
-            assumptions.guesses["joints"] = (
-                "The scene's actuators are taken to be in the order of the motors that "
-                f"joint_ids_map counts, which makes {', '.join(joints[m] for m in motors[:3])} the "
-                "first joints of training."
-            )
+        assumptions.guesses["joints"] = (
+            "The scene's actuators are taken to be in the order of the motors that joint_ids_map "
+            f"counts, which makes {', '.join(joints[m] for m in motors[:3])} the first joints of "
+            "training."
+        )
         return joints
 
     def motion_keys(
