@@ -7,7 +7,9 @@ import pytest
 from policyfuzz_services.campaign_file.setup import Setup
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.services import PolicyStart
 from tests.agent.pipelines import TERMS, assert_acts_as, stored_bundle, with_robot, write_graph
+from tests.support.policies import act
 from tests.support.services import rollout
 
 FRAMES = 41
@@ -65,6 +67,14 @@ def test_a_time_input_that_the_action_needs_gets_the_motion_s_frame(robot, local
     episode = rollout(local, made.spec.env, made.spec.agent, cases, trajectories="all")
     states, actions = episode.trajectories.states[:3, :5], episode.trajectories.actions[1:4]
     np.testing.assert_allclose(actions, states @ WEIGHTS + angles(np.arange(7, 10) / 50), atol=1e-6)
+
+
+def test_noise_on_the_observation_does_not_shift_the_frame(robot, local):
+    made = robot(uses_time=True)
+    spaces = local.simulation.describe(made.spec.env).spaces
+    start = PolicyStart(policy=made.spec.agent, spaces=spaces, seeds=np.zeros(2, np.uint64))
+    seen = {"observation": np.zeros((2, 5), "f4"), "time_step": np.float32([[6.995], [7.005]])}
+    np.testing.assert_allclose(act(local.agent.open(start), seen), angles(np.full(2, 7 / 50)))
 
 
 def test_a_set_up_without_a_motion_is_refused(robot):

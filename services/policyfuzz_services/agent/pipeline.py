@@ -100,6 +100,8 @@ class Pipeline(Model):
 
     # The shape of each observation tensor that is read, after any frame stack.
     observed: dict[str, tuple[int, ...]]
+    # The observations that count frames. They are rounded, or the least noise would shift them.
+    indices: list[str] = Field(default_factory=list)
     stages: list[Stage] = Field(min_length=1, max_length=MAX_ENCODERS + 1)
 
 

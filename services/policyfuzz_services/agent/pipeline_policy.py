@@ -61,6 +61,7 @@ class PipelinePolicy:
     def _run(self, networks: list[Network], rows: Array, observations: Arrays) -> Array:
         """Runs each stage's network on the episodes in `rows`, and returns the actor's output."""
         values = {name: batch.reshape(len(rows), -1) for name, batch in observations.items()}
+        values |= {name: np.rint(values[name]) for name in self._pipeline.indices}
         for index, (stage, network) in enumerate(zip(self._pipeline.stages, networks, strict=True)):
             feeds = {}
             for name, feed in stage.feeds.items():

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from policyfuzz_services.agent.conversion.onnx_ports import GraphStructure
+from policyfuzz_services.agent.conversion.pipeline_builder import FRAME_TERM
 from policyfuzz_services.agent.conversion.target_environment import TargetEnvironment
 from policyfuzz_services.agent.notices import MOTION_DIFFERS
 from policyfuzz_services.domain.environment import RobotInfo
@@ -69,7 +70,7 @@ def with_time_group(robot: RobotSpec) -> RobotSpec:
     if not robot.groups or TIME_INPUT in robot.groups:
         return robot
     groups = {name or OBSERVATION: group for name, group in robot.groups.items()}
-    groups[TIME_INPUT] = ObservationGroup.model_validate(["motion_frame"])
+    groups[TIME_INPUT] = ObservationGroup.model_validate([FRAME_TERM])
     plain = ("observation", "history", "history_order", "history_start")
     defaults = {key: RobotSpec.model_fields[key].default for key in plain}
     return robot.replace(observation_groups=groups, **defaults)

@@ -33,6 +33,7 @@ from policyfuzz_services.domain.spaces import Spaces
 Assignment = dict[str, list[InputPart]]
 """The parts of each input of a network."""
 
+FRAME_TERM = "motion_frame"
 _MAX_TRIED_ASSIGNMENTS = 120
 
 
@@ -54,14 +55,14 @@ class PipelineBuilder:
     def __init__(self, policy: PolicySource, target: TargetEnvironment | None) -> None:
         self._policy, self._target = policy, target
         self._encoders: dict[str, ConvertedStage] = {}
-        self.is_robot = bool(target and target.env.is_robot)
+        robot = target.robot if target else None
+        self._groups = robot.observation_groups if robot else {}
+        self.is_robot = robot is not None
 
     @property
     def is_required(self) -> bool:
         """Whether the keys call for a pipeline, whatever the actor's inputs are."""
-        robot = self._target.robot if self._target else None
-        groups = robot.observation_groups if robot else {}
-        return bool(self._policy.inputs or self._policy.encoders or groups)
+        return bool(self._policy.inputs or self._policy.encoders or self._groups)
 
     @property
     def plain_history(self) -> Vector | None:
@@ -180,8 +181,13 @@ class PipelineBuilder:
                 if (order != np.arange(len(order))).any():
                     arrays[order_key(index, name)] = order.astype(np.int64)
         observed = {name: vector.shape for name, vector in self._observed.items() if name in used}
+        indices = [
+            name
+            for name, group in self._groups.items()
+            if name in used and all(t.term == FRAME_TERM and t.scale == [1] for t in group.terms)
+        ]
         description = description.replace(
-            pipeline=Pipeline(observed=observed, stages=stages),
+            pipeline=Pipeline(observed=observed, indices=indices, stages=stages),
             function=UNCONVERTED if any(stage.signature for stage in stages) else None,
         )
         notices = [notice for each in converted for notice in each.notices]
