@@ -1,0 +1,1 @@
+"""The user's own sim2sim script: run as it is, traced, and turned into a declared adapter."""
