@@ -1,6 +1,6 @@
 """A batch of simulated robots: their start, and one step from actions to the next state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,6 +16,9 @@ from policyfuzz_services.robot.terms.commands import Commands
 from policyfuzz_services.robot.terms.shaking import ShakingMeter
 from policyfuzz_services.robot.terms.targets import JointTargets
 
+# What is recorded of the physics steps before the start, when no term has yet read anything.
+_USUAL_OUTPUTS = ("sensordata", "xpos", "xquat", "cvel", "subtree_com")
+
 
 @dataclass(frozen=True)
 class Kick:
@@ -23,6 +26,45 @@ class Kick:
 
     row: int
     changes: dict[int, float]
+
+
+@dataclass(frozen=True)
+class _Past:
+    """The records of some physics steps, which began at `qpos` and `qvel` and led to `now`."""
+
+    now: RobotState
+    qpos: Array
+    qvel: Array
+    records: Arrays
+    outputs_read: dict[str, None]
+
+    def state(self, places: Array, done: Array) -> RobotState:
+        """Returns the state of these rows of `now` when they had taken `done` of the steps."""
+        now, records = self.now, self.records
+
+        def read_output(name: str) -> Array:
+            """Returns a recorded output, and notes that the next records need it too."""
+            self.outputs_read[name] = None
+            values = records[name][places, done] if name in records else now.output(name)[places]
+            return np.asarray(values)
+
+        # A record holds the state after its physics step, and the outputs of before it.
+        last_substep = {name: values[places] for name, values in now.last_substep.items()}
+        if "sensordata" in records:
+            last_substep["sensordata"] = records["sensordata"][places, done]
+        has_begun, lags = done[:, None] > 0, records["qpos"].shape[1] - done
+        return RobotState(
+            batch=now.batch,
+            robot=now.robot,
+            rows=now.rows[places],
+            steps=now.steps[places],
+            time=now.time[places] - lags * now.robot.model.opt.timestep,
+            qpos=np.where(has_begun, records["qpos"][places, done - 1], self.qpos[places]),
+            qvel=np.where(has_begun, records["qvel"][places, done - 1], self.qvel[places]),
+            read_output=read_output,
+            last_substep=last_substep,
+            read_stale=partial(self.state, places, np.maximum(done - 1, 0)),
+        )
 
 
 class RobotBatch:
@@ -54,7 +96,7 @@ class RobotBatch:
             name: physics.output(name).copy() for name in ("qfrc_actuator", "sensordata", *motions)
         }
         self._outputs_read: dict[str, None] = {}
-        self._is_recorded = False
+        self._is_recorded = self._has_stale_terms = any(term.stale for term in setup.spec.terms)
         self._records: Arrays = {}
 
     @cached_property
@@ -101,6 +143,9 @@ class RobotBatch:
             self._lay_tiles(self._make_state(rows))
             lifts = self.terrain.clearing_lifts(self._qpos, physics.state("mocap_pos"))
             robot.base.translate(self._qpos, lifts[:, None] * self.terrain.normal)
+        if substeps := setup.spec.start.physics_steps:
+            self.start_state = self.state = self._take_first_substeps(rows, substeps)
+            return self.state
         self._apply_kicks()
         physics.forward()
         self._keep_last_substep(rows)
@@ -121,7 +166,7 @@ class RobotBatch:
         self.steps[rows] += 1
         self._keep_last_substep(rows)
         self._apply_kicks()
-        self.state = self._make_state(rows)
+        self.state = self._state_after(before, self._records)
         return self.state
 
     def earlier_state(self, substeps: Array) -> tuple[Array, RobotState | None]:
@@ -130,30 +175,38 @@ class RobotBatch:
         The first call starts the records, so there is no earlier state before the next step.
         """
         self._is_recorded = True
-        current, late, records = self.state, np.flatnonzero(substeps), self._records
-        if not (len(late) and records):
+        late = np.flatnonzero(substeps)
+        if not (len(late) and self._records):
             return late, None
-        # A record holds the state after its physics step, and the outputs of before it.
-        done = self.robot.decimation - substeps[late]
-        last_substep = {name: values[late] for name, values in current.last_substep.items()}
-        if "sensordata" in records:
-            last_substep["sensordata"] = records["sensordata"][late, done]
-        return late, RobotState(
-            batch=self,
-            robot=self.robot,
-            rows=current.rows[late],
-            steps=current.steps[late],
-            time=current.time[late] - substeps[late] * self.robot.model.opt.timestep,
-            qpos=records["qpos"][late, done - 1],
-            qvel=records["qvel"][late, done - 1],
-            read_output=lambda name: records[name][late, done],
-            last_substep=last_substep,
-        )
+        return late, self._past.state(late, self.robot.decimation - substeps[late])
 
     def close(self) -> None:
         """Drops all attributes, so that the simulations are freed at once."""
         # The states refer back to the batch, which would live until the garbage collector runs.
         vars(self).clear()
+
+    def _take_first_substeps(self, rows: Array, substeps: int) -> RobotState:
+        """Takes the physics steps that precede the first action, and returns the state."""
+        if substeps > 1:
+            self.physics.step(rows, substeps - 1)
+        before = self._make_state(rows)
+        record = ("qpos", "qvel", *_USUAL_OUTPUTS) if self._has_stale_terms else ()
+        records = self.physics.step(rows, 1, record=record)
+        self._keep_last_substep(rows)
+        self._apply_kicks()
+        return self._state_after(before, records)
+
+    def _state_after(self, before: RobotState, records: Arrays) -> RobotState:
+        """Returns the present state, which the recorded physics steps led to from `before`."""
+        state = self._make_state(before.rows)
+        if records:
+            self._past = _Past(
+                replace(state), before.qpos, before.qvel, records, self._outputs_read
+            )
+            places = np.arange(len(state.rows))
+            done = np.full(len(places), records["qpos"].shape[1] - 1)
+            state.read_stale = partial(self._past.state, places, done)
+        return state
 
     def _make_state(self, rows: Array) -> RobotState:
         """Returns the present state of these episodes."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 from typing_extensions import Self
 
-from policyfuzz_services.domain.model import Count, Model, Real, as_list, omitted_unless_set
+from policyfuzz_services.domain.model import Count, Model, Real, Whole, as_list, omitted_unless_set
 from policyfuzz_services.robot.scene.spec import SceneSpec
 from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
 from policyfuzz_services.robot.terms.spec import (
@@ -29,7 +29,7 @@ _EMPTY_VALUES: dict[str, Any] = {
     **{key: [] for key in ("default_pose", "kp", "kd", "action_clip")},
     **{key: {} for key in ("start", "command")},
 }
-_MAX_DECIMATION, _MAX_NAMED = 1_000, 64
+_MAX_DECIMATION, _MAX_START_STEPS, _MAX_NAMED = 1_000, 10_000, 64
 
 
 def _name_speed_commands(command: Any) -> Any:
@@ -79,6 +79,10 @@ class StartPose(Model):
     bodies: dict[str, BodyOffset] = omitted_unless_set({}, max_length=_MAX_NAMED)
     """Offsets of the base, of free objects and of mocap bodies, by name: `x`, `y` and `z` in
     metres, and `roll`, `pitch` and `yaw` in radians, each fixed or varying.
+    """
+    physics_steps: Whole = omitted_unless_set(0, le=_MAX_START_STEPS)
+    """Physics steps that are taken before the episode's time starts, as with a zero action. Many
+    scripts take some before they first call their policy.
     """
 
 

@@ -64,6 +64,13 @@ class RobotState:
     """The fields that need forces, such as `qfrc_actuator`, from the last physics step."""
     values: Arrays = field(default_factory=dict)
     """What has been computed from this state by name, so that it is computed once."""
+    read_stale: Callable[[], "RobotState"] | None = None
+    """Returns the state before the last physics step; None if there was no such step."""
+
+    @property
+    def stale(self) -> "RobotState":
+        """The state one physics step ago, which MuJoCo's sensors show after `mj_step`."""
+        return self._before_last_substep or self
 
     def output(self, name: str) -> Array:
         """Returns a field of MuJoCo's data, such as `xpos`, in MuJoCo's own world frame."""
@@ -231,6 +238,11 @@ class RobotState:
             pose[:, :3], pose[:, 3:7] = self.level.points(pose[:, :3]), self.quaternion
             velocity[:, :3] = self.level.vectors(velocity[:, :3])
         return qpos, qvel
+
+    @cached_property
+    def _before_last_substep(self) -> "RobotState | None":
+        """The result of `read_stale`, which is computed once."""
+        return self.read_stale() if self.read_stale else None
 
     @cached_property
     def _world_to_base(self) -> Array:

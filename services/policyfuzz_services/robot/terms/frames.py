@@ -57,7 +57,7 @@ class ObservationFrame:
         """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
         frame = np.empty((len(state.rows), len(self.names)))
         for part in self._parts:
-            values, columns = part.read(state), part.columns
+            values, columns = part.read(state.stale if part.term.stale else state), part.columns
             if values.shape != (len(frame), len(columns)):
                 label = part.term.label
                 raise EpisodeError(f"The term {label} should always give {len(columns)} numbers.")
@@ -73,7 +73,7 @@ class ObservationFrame:
                 return part.columns
         registered = OBSERVATIONS.find(term.term)
         read = registered.bind(term.parameters, f"The term {term.label}")
-        values = read(example)
+        values = read(example.stale if term.stale else example)
         if np.ndim(values) != 2 or len(values) != 1:
             raise SetupError(f"The term {term.label} should return a row for each episode.")
         size, first = values.shape[1], len(self.names)

@@ -28,6 +28,10 @@ class Term(Model):
     """The number of this term's successive values to stack."""
     age: Whole = omitted_unless_set(0, le=MAX_HISTORY)
     """How many steps old the newest of those values is."""
+    stale: bool = omitted_unless_set(False)
+    """Whether the values are one physics step old, as are the sensors and the bodies' poses that a
+    script reads right after `mj_step`.
+    """
 
     @model_validator(mode="before")
     @classmethod
