@@ -76,6 +76,8 @@ class BundleDescription(Model):
     action_clip: float | None = omitted_unless_set(None, ge=0)
     # Several networks, or one with several inputs, which act in place of a graph.
     pipeline: Pipeline | None = omitted_unless_set(None)
+    # Whether the networks of the environment's sim2sim script act in place of a graph.
+    in_script: bool = omitted_unless_set(False)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from policyfuzz_services.agent.graph_policy import GraphPolicy
 from policyfuzz_services.agent.pipeline_policy import PipelinePolicy
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.errors import LimitError, SetupError
-from policyfuzz_services.domain.services import PolicySession, PolicyStart
+from policyfuzz_services.domain.services import EnvironmentPolicy, PolicySession, PolicyStart
 from policyfuzz_services.runtime.logs import events
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.simulation.environments.carla.driving import require_driving
@@ -98,6 +98,8 @@ class LocalAgent:
             return unconverted(bundle)
         if description.function:
             return FunctionPolicy(self._code.load(description.function))
+        if description.in_script:
+            return EnvironmentPolicy()
         if description.pipeline:
             return PipelinePolicy(bundle)
         if description.driver:

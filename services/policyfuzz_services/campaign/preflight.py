@@ -119,7 +119,7 @@ class _Preflight:
         count = min(_THOROUGH_CASES if thorough else _BRIEF_CASES, affordable)
         self._cases = draw_sample_block(runner.simulation, spec, count)
         self._sample_size = count
-        if self._info.step_cost and not spec.names_code:
+        if self._info.step_cost and not spec.imports_code:
             cheap = int(_SAMPLE_SECONDS / (self._info.step_cost * self._info.horizon))
             self._sample_size = min(count, max(_SMALLEST_SAMPLE, cheap))
         self._policies = dict(zip(("agent", "validator"), spec.policies, strict=False))
@@ -207,7 +207,8 @@ class _Preflight:
     def _test_repeatability(self) -> Repeatability:
         """Runs cases together and alone: many, unless episodes are known to be independent."""
         spec, count = self.manifest.spec, _THOROUGH_REPEATS if self._thorough else _BRIEF_REPEATS
-        if (self._info.default_agent or self._info.independent_episodes) and not spec.names_code:
+        is_independent = self._info.default_agent or self._info.independent_episodes
+        if is_independent and not spec.imports_code:
             # That leaves little more than the policy's rounding to test.
             count, first = _FEW_CASES, self._run_first("agent", _FEW_CASES)
             if seems_repeatable(self._runner, spec.env, spec.agent, self._cases[:count], first):

@@ -36,6 +36,8 @@ from policyfuzz_services.domain.spec import (
 )
 from policyfuzz_services.robot import files as robot_files
 from policyfuzz_services.robot.quadruped import DISTURBANCES
+from policyfuzz_services.robot.scripts.environment.keys import resolve_script_paths
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import QUADRUPED, RobotSpec
 from policyfuzz_services.runtime.files import bundled_agents, expand_user_path, resolve_in_folder
 from policyfuzz_services.runtime.user_code import CodeAccess, anchor_code_name
@@ -121,6 +123,8 @@ class Setup:
         if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
             merged["env"] = env | {"disturbances": DISTURBANCES}
         stated = _resolve_paths(kind.parse(merged, where), given, folder)
+        if stated.env.name == SCRIPT and not stated.agent:
+            stated = stated.replace(agent=PolicySource(source=SCRIPT))
         if complaint := unknown_code_message(stated.accept):
             raise SetupError(complaint)
         stated = _apply_statistics_and_scene(stated, statistics, scene)
@@ -145,16 +149,19 @@ class Setup:
         `upload` stores a file and returns its hash. `describe` returns an environment's spaces
         and other facts.
         """
+        if (script := self.stated.env.script) and not self.trust_code:
+            raise SetupError(f"{script.file} is Python code; if you trust it, pass --trust-code.")
         sources = {role: policy for role in ROLES if (policy := getattr(self.stated, role))}
         located = {role: conversion.locate_policy(sources[role].source) for role in sources}
         agent_files = located.get("agent", LocatedPolicy())
         env = apply_recorded_env_kwargs(self.stated.env, agent_files.zoo_record, self.live)
-        if env.robot:
+        if env.robot and not env.script:
             env = env.replace(robot=robot_files.store_scene(env.robot, upload))
         robot_notices = list[Notice]()
         if source := sources.get("agent"):
             env, robot_notices = conversion.apply_robot_metadata(env, source, agent_files, describe)
-        if env.robot:
+        # Without a file, a script follows the motion in its own actor, whichever agent acts.
+        if env.robot and (not env.script or (env.robot.motion and env.robot.motion.file)):
             # Only now, since the agent's metadata may be what says that it follows a motion.
             env = env.replace(robot=robot_files.store_motion(env.robot, agent_files.path, upload))
         policies = {
@@ -394,6 +401,8 @@ def _resolve_paths(stated: CampaignFile, given: dict[str, Any], beside_file: Pat
         crash = crash.replace(function=anchor_code_name(crash.function, folder("crash")))
     if env.robot:
         env = env.replace(robot=robot_files.resolve_paths(env.robot, folder("robot")))
+    if env.script:
+        env = env.replace(script=resolve_script_paths(env.script, folder("script")))
     env = env.replace(
         name=anchor_code_name(env.name, folder("name")),
         crash=crash,

@@ -72,6 +72,11 @@ def uploaded_spec(file: Path, policy: str | None, campaigns: Campaigns) -> Campa
     # Otherwise a file named config.yml would be taken for the settings of a checkpoint.
     file.unlink()
     document.pop("out", None)
+    if isinstance(env := document.get("env"), dict) and env.get("script"):
+        raise SetupError(
+            "The campaign file names a script, and no uploaded code is run; use policyfuzz run, or "
+            "upload a file with the adapter that policyfuzz init derives from the script."
+        )
     stated = {role: _policy_keys(document[role]) for role in ROLES if document.get(role)}
     uploads = _Uploads(folder)
     if policy:
@@ -96,7 +101,6 @@ def uploaded_spec(file: Path, policy: str | None, campaigns: Campaigns) -> Campa
                 name: encoder | {"source": str(uploads.take(encoder.get("source")))}
                 for name, encoder in listed.items()
             }
-    env = document.get("env")
     robot = env.get("robot") if isinstance(env, dict) else None
     scene = _take_robot_files(robot, uploads, campaigns) if isinstance(robot, dict) else None
     uploads.refuse_unused_policies()

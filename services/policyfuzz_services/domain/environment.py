@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field, JsonValue
 
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
-from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError
+from policyfuzz_services.domain.errors import CannotDrawError, EpisodeError, SetupError
 from policyfuzz_services.domain.failures import CrashRule
 from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
@@ -39,6 +39,13 @@ class RobotInfo(Model):
     endings: list[str] = Field(default_factory=lambda: ["fall"])
     motion_steps: int = omitted_unless_set(0)
     trunk_bodies: list[str] = omitted_unless_set([])
+
+
+class ScriptInfo(Model):
+    """The files that a sim2sim script reads. environment.proto specifies each field."""
+
+    files: list[str]
+    actor_file: str | None = None
 
 
 class EnvironmentInfo(Model):
@@ -72,6 +79,7 @@ class EnvironmentInfo(Model):
     efficient_batch_size: int = omitted_unless_set(1)
     step_cost: float = omitted_unless_set(0.0)
     independent_episodes: bool = omitted_unless_set(False)
+    script: ScriptInfo | None = omitted_unless_set(None)
 
     @property
     def trajectory_bytes(self) -> int:
@@ -236,6 +244,10 @@ class Episodes(ABC):
     def present(self, rows: Array, observations: Arrays) -> Arrays:
         """Returns the policy's input for the disturbed observations, as by adding a history."""
         return observations
+
+    def own_actions(self, rows: Array) -> Array:
+        """Returns what the environment's own policy does with the input that was presented last."""
+        raise SetupError("The agent `script` acts only in the environment `script`.")
 
     def extras(self) -> Arrays:
         """Returns a float64 column, over all the episodes, for each name in the info's `extras`."""

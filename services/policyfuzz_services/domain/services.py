@@ -22,6 +22,7 @@ from policyfuzz_services.domain.environment import (
     FrameSelection,
     World,
 )
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import (
     Cases,
@@ -173,6 +174,24 @@ class PolicySession(Protocol):
 
     def close(self) -> None:
         """Releases the session."""
+
+
+class EnvironmentPolicy:
+    """The session of a policy that is part of its environment, as a sim2sim script's networks are.
+
+    Whoever runs the episodes takes the actions from `Episodes.own_actions`.
+    """
+
+    def open(self, start: PolicyStart) -> "EnvironmentPolicy":
+        """Returns this object, which keeps no state."""
+        return self
+
+    def act(self, rows: Array, observations: Arrays) -> Array:
+        """Raises `SetupError`, since the policy cannot act apart from its episodes."""
+        raise SetupError("The agent `script` acts only within the episodes of its script.")
+
+    def close(self) -> None:
+        """Does nothing."""
 
 
 class Agent(Protocol):

@@ -27,6 +27,7 @@ from policyfuzz_services.domain.model import (
 )
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Codes, Notice
 from policyfuzz_services.domain.times import parse_duration
+from policyfuzz_services.robot.scripts.spec import SCRIPT, ScriptSpec
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT, RobotSpec
 
 LIVE_PREFIX = "live:"
@@ -129,7 +130,7 @@ class EnvironmentSpec(_NamedSpec):
     """An environment, and the way in which it is to be tested."""
 
     name: str = Field(min_length=1)
-    """A Gymnasium id, `module:id`, `module:factory`, `robot`, or a built-in environment."""
+    """A Gymnasium id, `module:id`, `module:factory`, `robot`, `script`, or a built-in one."""
     arguments: dict[str, JsonValue] = Field(default_factory=dict)
     """Fixed arguments of the constructor."""
     horizon: Count | None = Field(default=None, le=limits.HORIZON)
@@ -164,6 +165,8 @@ class EnvironmentSpec(_NamedSpec):
     """
     robot: RobotSpec | None = omitted_unless_set(None)
     """The robot's scene and adapter, with the keys below."""
+    script: ScriptSpec | None = omitted_unless_set(None)
+    """The sim2sim script that the environment `script` runs, with the keys below."""
     horizon_seconds: Seconds | None = omitted_unless_set(None)
 
     @model_validator(mode="before")
@@ -175,8 +178,10 @@ class EnvironmentSpec(_NamedSpec):
 
     @model_validator(mode="after")
     def _check_robot_name(self) -> Self:
-        """Refuses the key `robot` in an environment that is not a robot."""
-        if self.robot and self.name not in (ROBOT, QUADRUPED, ANY_NAME):
+        """Refuses the keys `robot` and `script` in an environment that does not take them."""
+        if self.script and self.name not in (SCRIPT, ANY_NAME):
+            raise ValueError(f"has the key `script`, so its name should be {SCRIPT}")
+        if self.robot and not (self.is_robot or self.name == ANY_NAME):
             raise ValueError(f"has the key `robot`, so its name should be {ROBOT}")
         return self
 
@@ -226,8 +231,8 @@ class EnvironmentSpec(_NamedSpec):
 
     @property
     def is_robot(self) -> bool:
-        """Whether the environment is a MuJoCo robot with an adapter."""
-        return self.name in (ROBOT, QUADRUPED)
+        """Whether the environment is a MuJoCo robot, with an adapter or with a script."""
+        return self.name in (ROBOT, QUADRUPED, SCRIPT)
 
     @property
     def stored_files(self) -> list[str]:
@@ -375,6 +380,11 @@ class ResolvedSpec(CampaignSettings):
     @property
     def names_code(self) -> bool:
         """Whether running the campaign would run Python code of the user's."""
+        return self.imports_code or self.env.script is not None
+
+    @property
+    def imports_code(self) -> bool:
+        """Whether the user's code runs inside a worker, where its episodes might share state."""
         policies = (policy.wrappers or looks_like_code(policy.source) for policy in self.policies)
         return bool(self.env.code_names) or any(policies)
 

@@ -156,7 +156,7 @@ def stale_agent_notices(
 ) -> list[Notice]:
     """Returns a notice if the campaign's agent is Python code that is no longer what it was."""
     manifest = directory.manifest
-    if not identity.policy_code_names(manifest.spec.agent):
+    if not (identity.policy_code_names(manifest.spec.agent) or manifest.spec.env.script):
         return []
     changed = identity.changed_code(manifest, context.code, agent_only=True)
     changed = changed or _changed_episodes(directory, context, sensitivity)

@@ -11,6 +11,7 @@ from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Table
 from policyfuzz_services.robot.quadruped import robot_settings
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 
 _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
@@ -39,12 +40,16 @@ def title(manifest: Manifest) -> str:
 
 def agent_name(agent: PolicySpec) -> str:
     """Returns a short name for an agent, from its source or else its hash."""
+    if agent.source == SCRIPT:
+        return "The script's policy"
     name = "A Python agent" if agent.source.startswith(LIVE_PREFIX) else short_name(agent.source)
     return name or f"The agent {agent.policy[:12]}"
 
 
 def environment_name(env: EnvironmentSpec) -> str:
-    """Returns a short name for an environment, or for a robot that of its scene."""
+    """Returns a short name for an environment, or for a robot that of its scene or script."""
+    if env.script:
+        return short_name(env.script.file)
     if env.robot and env.robot.scene:
         return f"the robot of {short_name(env.robot.scene)}"
     return "a Python environment" if env.name.startswith(LIVE_PREFIX) else short_name(env.name)

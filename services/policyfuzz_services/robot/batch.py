@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.physics import Rows
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
 from policyfuzz_services.robot.scene.heights import HeightMeter
@@ -179,6 +180,22 @@ class RobotBatch:
         if not (len(late) and self._records):
             return late, None
         return late, self._past.state(late, self.robot.decimation - substeps[late])
+
+    def count_contacts(self, signal: str, state: RobotState) -> Array:
+        """Returns the number of contacts that `ground_contacts` or `body_contacts` counts."""
+        return self.setup.counters.count(signal, state.last_substep["sensordata"])
+
+    def foot_slip(self, state: RobotState) -> Array:
+        """Returns the fastest that a foot slides at its strongest contact, in m/s."""
+        feet, fields = self.setup.scene.feet, state.last_substep
+        contacts = fields["sensordata"][:, -4 * len(feet) :].reshape(len(state.rows), -1, 4)
+        arms = contacts[..., 1:] - fields["subtree_com"][:, state.robot.base.root, None]
+        velocities = fields["cvel"][:, feet, 3:] + np.cross(fields["cvel"][:, feet, :3], arms)
+        speeds = np.hypot(velocities[..., 0], velocities[..., 1]) * (contacts[..., 0] > 0)
+        return np.asarray(speeds.max(axis=1))
+
+    def note_change(self, name: str, rows: Rows) -> None:
+        """Receives the name of each field that a disturbance writes, and the episodes."""
 
     def close(self) -> None:
         """Drops all attributes, so that the simulations are freed at once."""

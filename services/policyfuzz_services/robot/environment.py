@@ -34,10 +34,21 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 _SECONDS_PER_JOINT = 2e-6
 
 
+def refuse_gymnasium_keys(env: EnvironmentSpec) -> None:
+    """Raises `SetupError` for a key of the environment that no robot takes."""
+    for key in ("arguments", "inputs", "crash", "wrappers", "descriptor", "step_seconds"):
+        if getattr(env, key):
+            raise SetupError(
+                f"A robot takes no env.{key}; vary it with robot.command, robot.start and "
+                "disturbances, and judge it with robot.endings and requirements."
+            )
+
+
 class RobotEnvironment(Environment):
     """A robot in a MuJoCo scene. The input sets up its task, and a crash is one of its endings."""
 
     ends_are_final = False
+    _batch_class = RobotBatch
     _window: Any = None
 
     def __init__(
@@ -49,13 +60,12 @@ class RobotEnvironment(Environment):
         motion: bytes | None = None,
     ) -> None:
         """Sets the robot up from its packed scene and motion, and tries out its terms."""
-        for key in ("arguments", "inputs", "crash", "wrappers", "descriptor", "step_seconds"):
-            if getattr(env, key):
-                raise SetupError(
-                    f"A robot takes no env.{key}; vary it with robot.command, robot.start and "
-                    "disturbances, and judge it with robot.endings and requirements."
-                )
-        self.setup = setup = RobotSetup(env, spec, scene, motion, code)
+        refuse_gymnasium_keys(env)
+        self._prepare(RobotSetup(env, spec, scene, motion, code))
+
+    def _prepare(self, setup: RobotSetup) -> None:
+        """Tries the set-up on one robot, and describes the environment."""
+        self.setup = setup
         self._varying = {k: v for k, v in setup.amounts.items() if isinstance(v, Varying)}
         coordinates = [
             v.coordinate(k).replace(role="circumstance") for k, v in self._varying.items()
@@ -63,7 +73,7 @@ class RobotEnvironment(Environment):
         space = InputSpace(coordinates=coordinates or [SEED])
         with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
             state = trial.reset()
-            self.frame = frame = ObservationFrame(spec, state)
+            self.frame = frame = self._make_frame(state)
             self._notices = [*setup.notices, *self._try_terms(state)]
         robot = setup.robot
         self.step_seconds, self.substeps = robot.step_seconds, robot.decimation
@@ -76,7 +86,7 @@ class RobotEnvironment(Environment):
 
     def start(self, cases: Cases) -> Episodes:
         """Starts one robot for each case, with no change to its physics."""
-        return RobotEpisodes(self._new_batch(cases), self.frame)
+        return self._new_episodes(self._new_batch(cases), drawn=False)
 
     def start_with_physics(
         self, cases: Cases, prepare: Callable[[Physics], None], drawn: bool = False
@@ -84,11 +94,7 @@ class RobotEnvironment(Environment):
         """Hands the physics of all the robots to `prepare`, and then resets the batch."""
         batch = self._new_batch(cases)
         prepare(RobotPhysics(batch, np.arange(len(cases))))
-        if not drawn:
-            return RobotEpisodes(batch, self.frame)
-        from policyfuzz_services.robot.drawing import DrawnRobot
-
-        return DrawnRobot(batch, self.frame, self._window)
+        return self._new_episodes(batch, drawn)
 
     @contextmanager
     def on_screen(self) -> Iterator[None]:
@@ -112,6 +118,18 @@ class RobotEnvironment(Environment):
     def frames_per_second(self) -> float:
         return float(1 / self.setup.robot.step_seconds)
 
+    def _make_frame(self, example: RobotState) -> ObservationFrame:
+        """Returns the object that reads observations, given the state of one robot."""
+        return ObservationFrame(self.setup.spec, example)
+
+    def _new_episodes(self, batch: RobotBatch, drawn: bool) -> RobotEpisodes:
+        """Resets a batch, and returns its episodes."""
+        if not drawn:
+            return RobotEpisodes(batch, self.frame)
+        from policyfuzz_services.robot.drawing import DrawnRobot
+
+        return DrawnRobot(batch, self.frame, self._window)
+
     def _new_batch(self, cases: Cases) -> RobotBatch:
         """Returns a batch that has each case's commands and start, and is not yet reset."""
         stored, amounts = dict(zip(self._varying, cases.inputs.T.tolist(), strict=False)), {}
@@ -121,7 +139,7 @@ class RobotEnvironment(Environment):
             else:
                 amounts[name] = np.full(len(cases), amount, np.float64)
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
-        return RobotBatch(self.setup, amounts, seeds)
+        return self._batch_class(self.setup, amounts, seeds)
 
     def _try_terms(self, state: RobotState) -> list[Notice]:
         """Computes what the observation has not, and returns the notices about the commands.
@@ -168,7 +186,7 @@ class RobotEnvironment(Environment):
         stands = robot.base.can_fall
         return EnvironmentInfo(
             input_space=space,
-            spaces=self._make_spaces({n: layout.shape for n, layout in self.frame.layouts.items()}),
+            spaces=self._make_spaces(self.frame.input_shapes),
             horizon=setup.horizon,
             state_size=len(names),
             state_low=[-np.inf] * len(names),

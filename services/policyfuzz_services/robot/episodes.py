@@ -87,9 +87,13 @@ class RobotEpisodes(Episodes, Substeps):
         # These episodes are their own `substeps`, and would wait for the garbage collector.
         vars(self).clear()
 
+    def _read_frames(self) -> Array:
+        """Returns the frames of the current state."""
+        return self._frame.read(self.batch.state)
+
     def _make_step(self, outcomes: Array, rewards: Array) -> Step:
         """Returns the `Step` with the frames of the current state."""
-        self._frames = frames = self._frame.read(self.batch.state)
+        self._frames = frames = self._read_frames()
         states = frames[:, : limits.STATE_SIZE]
         return Step(
             outcomes=outcomes, observations={OBSERVATION: frames}, states=states, rewards=rewards

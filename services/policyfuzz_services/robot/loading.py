@@ -8,6 +8,8 @@ from policyfuzz_services.domain.errors import SetupError, missing_extra_error
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.quadruped import AGENT, robot_settings
 from policyfuzz_services.robot.scene.packing import pack_scene
+from policyfuzz_services.robot.scripts.environment.keys import check_script_keys
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import QUADRUPED
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -16,17 +18,24 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 def load_robot(
     spec: EnvironmentSpec, code: CodeAccess, fetch: Callable[[str], bytes] | None
 ) -> Environment:
-    """Returns the environment of the robot that a spec names, with its stored or built-in scene.
+    """Returns the environment of the robot that a spec names, with its scene or its script.
 
     MuJoCo is imported only here, after checking that a recent enough release is installed.
     """
+    if spec.name == SCRIPT:
+        code.require_trust(check_script_keys(spec).file)
     if not find_spec("mujoco"):
         raise missing_extra_error(spec.name, "mujoco")
     if not find_spec("mujoco.batch"):
         raise SetupError("Robots need MuJoCo 3.17 or later; upgrade the package mujoco.")
+    robot = robot_settings(spec)
+    motion = fetch(robot.motion.stored) if fetch and robot.motion and robot.motion.stored else None
+    if spec.name == SCRIPT:
+        from policyfuzz_services.robot.scripts.environment.environment import ScriptEnvironment
+
+        return ScriptEnvironment(spec, robot, code, motion)
     from policyfuzz_services.robot.environment import RobotEnvironment
 
-    robot = robot_settings(spec)
     if robot.stored_scene and fetch:
         packed = fetch(robot.stored_scene)
     elif spec.name == QUADRUPED and not robot.scene:
@@ -36,7 +45,6 @@ def load_robot(
             "A robot needs its MJCF file as env.robot.scene; policyfuzz init writes a campaign "
             "file for one."
         )
-    motion = fetch(robot.motion.stored) if fetch and robot.motion and robot.motion.stored else None
     environment = RobotEnvironment(spec, robot, packed, code, motion)
     if spec.name == QUADRUPED:
         environment.info = environment.info.replace(default_agent=AGENT)

@@ -43,14 +43,10 @@ class RobotSetup:
         code: CodeAccess,
     ) -> None:
         """Compiles the packed scene with what the spec needs in it, and sets the task up on it."""
-        self.spec, self.expressions = spec, Expressions(spec.quantities)
-        self.functions = {t.function: code.load(t.function) for t in spec.terms if t.function}
-        self.signal_names = SIGNALS.names()
-        self.command_names = command_names(spec)
+        self._read_keys(env, spec, code)
         kinds = {disturbance.kind for disturbance in env.disturbances.values()}
         has_terrain, has_slope = needs_terrain(kinds, spec), "slope" in kinds
-        texts = _expression_texts(env, spec)
-        reads_slip = any("foot_slip" in text for text in texts)
+        reads_slip = any("foot_slip" in text for text in self.texts)
 
         def build(counters: int) -> None:
             """Compiles the scene with so many contact counters, and sets up the model and task."""
@@ -63,23 +59,41 @@ class RobotSetup:
             self.task = TASKS[spec.task_name](spec, self.robot, motion)
 
         build(counters=0)
+        self._plan_requirements(env)
+        self.counters = ContactCounters(self.robot, [*self.texts, *self.formulas])
+        if self.counters:
+            # Only the robot in its start pose shows which geoms are feet, and so what to count.
+            build(len(self.counters))
+            self.counters.attach(self.robot.model)
+        self._plan_episodes()
+
+    def _read_keys(self, env: EnvironmentSpec, spec: RobotSpec, code: CodeAccess) -> None:
+        """Keeps what follows from the keys alone."""
+        self.spec, self.expressions = spec, Expressions(spec.quantities)
+        self.functions = {t.function: code.load(t.function) for t in spec.terms if t.function}
+        self.signal_names = SIGNALS.names()
+        self.command_names = command_names(spec)
+        self.texts = _expression_texts(env, spec)
+        """Every formula and expression that the user has declared."""
+
+    def _plan_requirements(self, env: EnvironmentSpec) -> None:
+        """Settles the horizon and the default requirements, once there is a task."""
         seconds = env.horizon_seconds or self.task.default_seconds
         self.horizon = env.horizon or horizon_in_steps(seconds, self.robot.step_seconds)
         self.requirements = self.task.requirements(env.replace(horizon=self.horizon))
         self.formulas = [*env.signals.values(), *self.requirements.in_force.values()]
         """The formulas of all the signals and requirements that are in force."""
-        self.counters = ContactCounters(self.robot, [*texts, *self.formulas])
-        if self.counters:
-            # Only the robot in its start pose shows which geoms are feet, and so what to count.
-            build(len(self.counters))
-            self.counters.attach(self.robot.model)
+
+    def _plan_episodes(self) -> None:
+        """Collects what starts an episode, what ends it and what can be read in it."""
+        spec = self.spec
         self.starts = StartOffsets(self.robot, spec.start)
         self.amounts = command_amounts(spec) | self.starts.amounts | self.task.amounts
         """The numbers that set an episode up, fixed or varying, by their coordinates' names."""
         self.endings = self._collect_endings()
         self._readers = self._collect_readers()
         self.notices = [*self.robot.notices, *self.task.notices, *self.requirements.notices]
-        if has_terrain:
+        if self.scene.has_terrain:
             self.notices += buried_tile_notices(self.robot.ground, self.robot.stance)
 
     @cached_property

@@ -11,7 +11,7 @@ from policyfuzz_services.domain.environment import Environment, Episodes, Step
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import combine_margins, margin_name
 from policyfuzz_services.domain.records import Outcome, Prefixes, Results, Trajectories, Verdict
-from policyfuzz_services.domain.services import Agent, PolicyStart, Rollout, Task
+from policyfuzz_services.domain.services import Agent, EnvironmentPolicy, PolicyStart, Rollout, Task
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.rollout.pipeline import start_episodes
 
@@ -52,7 +52,10 @@ def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Ta
                 if not len(rows):
                     break
                 observations = {name: batch[running] for name, batch in observations.items()}
-            actions = policy.act(rows, observations)
+            if isinstance(policy, EnvironmentPolicy):
+                actions = episodes.own_actions(rows)
+            else:
+                actions = policy.act(rows, observations)
             step = episodes.step(rows, actions)
             recorder.add(rows, actions, step)
             yield None

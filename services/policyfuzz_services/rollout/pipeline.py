@@ -231,6 +231,10 @@ class Pipeline(Episodes):
             step = stage.judge(rows, step)
         return self._apply_observation_stages(rows, step)
 
+    def own_actions(self, rows: Array) -> Array:
+        """Returns the actions of the simulator's own policy."""
+        return self.simulator.own_actions(rows)
+
     def extras(self) -> Arrays:
         """Returns the simulator's extra columns, merged with those of the stages."""
         stage_extras = (stage.extras for stage in self._stages if stage.extras)

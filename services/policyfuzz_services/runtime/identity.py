@@ -152,19 +152,21 @@ def with_current_versions(manifest: Manifest, access: CodeAccess) -> Manifest:
     """Returns the manifest with the versions and the code that its spec would run with now."""
     # A server runs no code of its clients, so it opens no file that they name either.
     hashes = CodeHashes([] if access.on_server else _code_names(manifest.spec), access.live)
-    return manifest.replace(versions=hashes.libraries | library_versions(), code=hashes.code)
+    code = hashes.code | ({} if access.on_server else _script_hashes(manifest))
+    return manifest.replace(versions=hashes.libraries | library_versions(), code=code)
 
 
 def changed_code(manifest: Manifest, access: CodeAccess, agent_only: bool = False) -> list[str]:
     """Returns the user's modules and live objects that differ from those in the manifest.
 
-    A release that recorded no code shows no change.
+    A script's files count as the agent's too. A release that recorded no code shows no change.
     """
     if not manifest.code or access.on_server:
         return []
     spec = manifest.spec
     names = policy_code_names(spec.agent) if agent_only else _code_names(spec)
-    return _changed_names(manifest.code, CodeHashes(names, access.live).code)
+    current = CodeHashes(names, access.live).code | _script_hashes(manifest)
+    return _changed_names(manifest.code, current)
 
 
 def changed_dependencies(manifest: Manifest, access: CodeAccess) -> list[str]:
@@ -179,6 +181,17 @@ def policy_code_names(policy: PolicySpec) -> list[str]:
     """Returns the names of the Python code that a policy runs: its function and its wrappers."""
     source = [policy.source] if looks_like_code(policy.source) else []
     return [*source, *(wrapper.name for wrapper in policy.wrappers)]
+
+
+def _script_hashes(manifest: Manifest) -> dict[str, str]:
+    """Returns a hash of each file that the manifest's script reads, by its path."""
+    script, hashes = manifest.environment.script, {}
+    for name in script.files if script else ():
+        try:
+            hashes[name] = _short_hash(Path(name).read_bytes())
+        except OSError:
+            hashes[name] = "missing"
+    return hashes
 
 
 def _code_and_values(item: type | FunctionType) -> list[Any]:

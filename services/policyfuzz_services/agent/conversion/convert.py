@@ -3,6 +3,7 @@
 The readers are imported late, since torch takes seconds to import and most runs do not need it.
 """
 
+import filecmp
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import PCLA_PREFIX, EnvironmentSpec, looks_like_code
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import ROBOT
 from policyfuzz_services.runtime.files import bundled_agents
 
@@ -55,7 +57,8 @@ def locate_policy(source: str) -> LocatedPolicy:
 
         return LocatedPolicy(*huggingface.download(source))
     is_code = looks_like_code(source) and not Path(source).exists()
-    if is_code or source.startswith((PCLA_PREFIX, spec.LIVE_PREFIX)) or source == spec.NO_POLICY:
+    is_named = source.startswith((PCLA_PREFIX, spec.LIVE_PREFIX))
+    if is_code or is_named or source in (spec.NO_POLICY, SCRIPT):
         return LocatedPolicy()
     path = _find_policy_file(source)
     if path.suffix.lower() in (formats.ONNX, formats.BUNDLE):
@@ -97,6 +100,12 @@ def convert_located(
     may lie in the working directory, in `folders` or beside the checkpoint.
     """
     path, zoo_record = located.path, located.zoo_record
+    if policy.source == SCRIPT or (path and target and _is_script_actor(path, policy, target)):
+        reason = "a script calls its networks itself"
+        own = BundleDescription(
+            algorithm="a script's", in_script=True, deterministic_because=reason
+        )
+        return ConvertedPolicy(policy.apply_to(Bundle(own)))
     if path is None:
         source = policy.source
         bundle = _pcla_bundle(source) if source.startswith(PCLA_PREFIX) else function_bundle(source)
@@ -193,6 +202,18 @@ def live_model_bundle(model: Any) -> Bundle:
     from policyfuzz_services.agent.conversion.sb3_export import export_live_model
 
     return export_live_model(model)
+
+
+def _is_script_actor(path: Path, policy: PolicySource, target: TargetEnvironment) -> bool:
+    """Whether a policy is the very network that the target's script loads, with no key changed.
+
+    It then runs in the script's process, since a converted copy would round differently.
+    """
+    if not target.env.script or policy.changes_bundle:
+        return False
+    script = target.describe(target.env).script
+    actor = Path(script.actor_file) if script and script.actor_file else None
+    return bool(actor and actor.is_file() and filecmp.cmp(path, actor, shallow=False))
 
 
 def _pcla_bundle(source: str) -> Bundle:

@@ -15,6 +15,7 @@ from policyfuzz_services.domain import spec
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.model import Count, Model, omitted_unless_set
 from policyfuzz_services.domain.spec import NO_POLICY, WrapperSpec, looks_like_code
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.runtime.files import bundled_agents, resolve_in_folder
 from policyfuzz_services.runtime.user_code import anchor_code_name
 
@@ -124,7 +125,7 @@ class PolicySource(_NamedFile):
         source = self.source
         if source.lower() == NO_POLICY:
             source = NO_POLICY
-        elif not source.startswith(_NOT_A_PATH) and source not in bundled_agents():
+        elif not source.startswith(_NOT_A_PATH) and source not in (SCRIPT, *bundled_agents()):
             if looks_like_code(source) and not (folder / source).exists():
                 source = anchor_code_name(source, folder)
             else:

@@ -52,8 +52,8 @@ class TargetEnvironment:
 
     @property
     def robot(self) -> RobotSpec | None:
-        """The keys of the robot, if the environment is one."""
-        return robot_settings(self.env) if self.env.is_robot else None
+        """The keys of the robot, if the environment is one with a declared adapter."""
+        return robot_settings(self.env) if self.env.is_robot and not self.env.script else None
 
     def non_unit_action_bounds(self) -> tuple[float, float] | None:
         """Returns the lowest and highest action bound if they are finite and not [-1, 1]."""

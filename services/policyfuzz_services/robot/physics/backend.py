@@ -94,6 +94,12 @@ class MujocoBackend:
             mujoco_warnings.refuse_warnings(rows, counts)
         return records
 
+    def take_state(self, rows: Array, fields: Arrays) -> None:
+        """Gives these episodes the state that a simulation elsewhere has reached."""
+        self._is_current[rows] = self._has_current_poses[rows] = False
+        for name, values in fields.items():
+            self.state(name)[rows] = values
+
     def cast_rays(self, rows: Array, origins: Array, direction: Array, groups: Array) -> Array:
         """Returns the distance from each of (rows, rays) origins to a geom of `groups`, or -1."""
         return np.asarray(self._batch.ray(origins, direction, groups, ids=rows)[0])

@@ -51,6 +51,7 @@ class BatchFields:
         originals[..., rows] = np.where(is_changed, originals[..., rows], values)
         values[index], is_changed[index] = function(values[index]), True
         field[..., rows], is_saved[..., rows] = values, is_changed
+        self._batch.note_change(name, rows)
 
     def restore(self, author: Hashable, rows: Rows) -> None:
         """Puts back the elements that an author has changed in these episodes."""
@@ -58,6 +59,7 @@ class BatchFields:
             field = self._field(name)
             field[..., rows] = np.where(is_saved[..., rows], originals[..., rows], field[..., rows])
             is_saved[..., rows] = False
+            self._batch.note_change(name, rows)
 
     def locate(self, path: str) -> tuple[str, tuple[int, ...]]:
         """Returns the field and the index that a path such as `model.geom_size[2][0]` names."""

@@ -27,8 +27,8 @@ _TRIALS: dict[TaskName, Callable[[Manifest, Runner], Trial]] = {
 def check_adapter(
     manifest: Manifest, runner: Runner, progress: Callable[[str], None]
 ) -> list[Finding]:
-    """Returns the finding of the trial of a robot's task; none for another environment."""
-    if not manifest.environment.robot:
+    """Returns the finding of the trial of a robot's task; none if there is no adapter to blame."""
+    if not manifest.environment.robot or manifest.environment.script:
         return []
     robot = robot_settings(manifest.spec.env)
     is_clock = robot.motion and robot.motion.duration
@@ -46,7 +46,7 @@ def describe_failing(info: EnvironmentInfo) -> str:
 def describe_term_sizes(manifest: Manifest) -> str:
     """Returns a sentence with the sizes of a robot's observation terms; empty for no robot."""
     info = manifest.environment
-    if not info.robot:
+    if not info.robot or info.script:
         return ""
     sizes, inputs = iter(info.robot.term_sizes), []
     groups = robot_settings(manifest.spec.env).groups

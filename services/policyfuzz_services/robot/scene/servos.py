@@ -71,8 +71,8 @@ class Servos:
                     f"{self._joint_names(motors[conflicting])[0]!r} has a velocity actuator, or a "
                     "speed or a torque as its target, so it holds no angle; give 0 as its robot.kp."
                 )
-            is_wheel = [_is_wheel(self._model, joint) for joint in self._joint_ids(motors)]
-            wheels |= actions.is_plain & (kp == 0) & is_wheel
+            are_wheels = [is_wheel(self._model, joint) for joint in self._joint_ids(motors)]
+            wheels |= actions.is_plain & (kp == 0) & are_wheels
             target_gains = np.select([takes_torque, wheels], [1, kd], kp)
             if (idle := (actions.scale != 0) & (target_gains == 0)).any():
                 self._notices.append(notices.IDLE_ACTIONS(joints=self._joint_names(motors[idle])))
@@ -136,7 +136,7 @@ class Servos:
             self._notices.append(notices.TORQUE_LAG(joints=self._joint_names(motors[lagging])))
         is_limited = model.actuator_ctrllimited[motors].astype(bool)
         saturates = is_motor & is_limited
-        self._limit_forces(motors[saturates])
+        limit_forces(model, motors[saturates])
         # A motor clamps any torque that a script asks for, so no target may be too large either.
         model.actuator_ctrlrange[motors[saturates]] = -LARGEST_TARGET, LARGEST_TARGET
         model.actuator_ctrllimited[motors] = is_limited & (is_motor | keeps_range)
@@ -146,15 +146,6 @@ class Servos:
         model.actuator_gainprm[motors, 0] = target_gains / gears
         model.actuator_biasprm[motors, 1] = -kp / gears**2
         model.actuator_biasprm[motors, 2] = -kd / gears**2
-
-    def _limit_forces(self, motors: Array) -> None:
-        """Moves the limits of plain motors from their controls to their forces."""
-        model = self._model
-        limits = np.sort(model.actuator_ctrlrange[motors] * model.actuator_gainprm[motors, :1])
-        ranges, is_limited = model.actuator_forcerange[motors], model.actuator_forcelimited[motors]
-        clipped = limits.clip(ranges[:, :1], ranges[:, 1:])
-        model.actuator_forcerange[motors] = np.where(is_limited[:, None], clipped, limits)
-        model.actuator_forcelimited[motors] = True
 
     def _refuse_unusual(self, motors: Array) -> None:
         """Raises `SetupError` if one of the actuators cannot follow a joint's target."""
@@ -173,7 +164,16 @@ class Servos:
         return [self._model.joint(j).name or f"joint {j}" for j in self._joint_ids(motors)]
 
 
-def _is_wheel(model: Any, joint: int) -> bool:
+def limit_forces(model: Any, motors: Array) -> None:
+    """Moves the limits of plain motors from their controls to their forces."""
+    limits = np.sort(model.actuator_ctrlrange[motors] * model.actuator_gainprm[motors, :1])
+    ranges, is_limited = model.actuator_forcerange[motors], model.actuator_forcelimited[motors]
+    clipped = limits.clip(ranges[:, :1], ranges[:, 1:])
+    model.actuator_forcerange[motors] = np.where(is_limited[:, None], clipped, limits)
+    model.actuator_forcelimited[motors] = True
+
+
+def is_wheel(model: Any, joint: int) -> bool:
     """Whether the joint turns without limit, and what collides on it is centred on its axis."""
     if model.jnt_type[joint] != mujoco.mjtJoint.mjJNT_HINGE.value or model.jnt_limited[joint]:
         return False

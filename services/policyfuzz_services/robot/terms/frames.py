@@ -53,6 +53,11 @@ class ObservationFrame:
         scales = [np.resize(part.term.scale, len(part.columns)) for part in self._parts]
         self._scale = np.concatenate(scales)
 
+    @property
+    def input_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of the policy's inputs for one episode, by its name."""
+        return {name: layout.shape for name, layout in self.layouts.items()}
+
     def read(self, state: RobotState) -> Array:
         """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
         frame = np.empty((len(state.rows), len(self.names)))

@@ -105,24 +105,19 @@ def joint_chatter(state: RobotState) -> Array:
 @signal
 def ground_contacts(state: RobotState) -> Array:
     """The number of the robot's contacts with the ground."""
-    return state.batch.setup.counters.count("ground_contacts", state.last_substep["sensordata"])
+    return state.batch.count_contacts("ground_contacts", state)
 
 
 @signal
 def body_contacts(state: RobotState) -> Array:
     """The number of contacts with the ground of all but the robot's feet."""
-    return state.batch.setup.counters.count("body_contacts", state.last_substep["sensordata"])
+    return state.batch.count_contacts("body_contacts", state)
 
 
 @signal
 def foot_slip(state: RobotState) -> Array:
     """The fastest that a foot slides at its strongest contact, in m/s."""
-    feet, fields = state.batch.setup.scene.feet, state.last_substep
-    contacts = fields["sensordata"][:, -4 * len(feet) :].reshape(len(state.rows), -1, 4)
-    arms = contacts[..., 1:] - fields["subtree_com"][:, state.robot.base.root, None]
-    velocities = fields["cvel"][:, feet, 3:] + np.cross(fields["cvel"][:, feet, :3], arms)
-    speeds = np.hypot(velocities[..., 0], velocities[..., 1]) * (contacts[..., 0] > 0)
-    return np.asarray(speeds.max(axis=1))
+    return state.batch.foot_slip(state)
 
 
 @signal

@@ -14,6 +14,7 @@ from policyfuzz_services.domain.notices.environments import PLUGIN_SETTING_UNCON
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import horizon_in_steps
+from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
 from policyfuzz_services.runtime.user_code import CodeAccess, find_plugin, list_plugins
 
@@ -102,5 +103,5 @@ def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) 
         GymnasiumEnvironment,
     )
 
-    others = [*list_plugins(_GROUP, _BUILT_IN), ROBOT, QUADRUPED]
+    others = [*list_plugins(_GROUP, _BUILT_IN), ROBOT, QUADRUPED, SCRIPT]
     return GymnasiumEnvironment(spec, code, other_names=others)

@@ -71,8 +71,10 @@ class Deadline:
     def for_step(cls, env: EnvironmentSpec) -> "Deadline":
         """Returns the deadline for one step of the environment and the agent."""
         subject = "The environment or the agent"
+        # A script's process has a deadline of its own, which must pass first.
+        slack = _BOOT_SECONDS if env.script else worker_program.HEARTBEAT_SECONDS
         return cls(
-            env.step_timeout + worker_program.HEARTBEAT_SECONDS,
+            env.step_timeout + slack,
             f"{subject} hung: a step took over {env.step_timeout:g} s (env.step_timeout).",
             f"{subject} killed its process",
         )
@@ -81,7 +83,7 @@ class Deadline:
     def for_making(cls, env: EnvironmentSpec) -> "Deadline":
         """Returns the deadline for importing and constructing the environment."""
         seconds = max(_MIN_MAKING_SECONDS, _MAKING_FACTOR * env.step_timeout)
-        if is_built_in(env.name):
+        if is_built_in(env.name) or env.script:
             seconds = max(seconds, _BOOT_SECONDS)
         return cls(
             seconds,

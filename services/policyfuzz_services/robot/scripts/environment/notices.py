@@ -1,0 +1,35 @@
+"""Notices about what cannot be judged or disturbed in a script."""
+
+from policyfuzz_services.domain.notices.notice import NoticeKind
+
+SPEED_UNJUDGED = NoticeKind(
+    "script-speed-unjudged",
+    "blocks-pass",
+    "Nothing checks that a script's robot moves",
+    "{reason}, so a robot that stands still would pass.",
+    "Name the command's variable as script.command and give ranges under robot.command. For "
+    "another task than walking, set robot.task.",
+)
+TARGETS_UNKNOWN = NoticeKind(
+    "script-targets-unknown",
+    "blocks-pass",
+    "How far a script's actions move its joints is not known",
+    "The joints' targets are not known, so action_rate is 0, and no_shaking judges only the "
+    "joints' speeds. {reason}",
+    "Give robot.joints in the action's order, and robot.action_scale.",
+)
+INPUTS_UNDISTURBED = NoticeKind(
+    "script-inputs-undisturbed",
+    "blocks-pass",
+    "Disturbances of the observation reach only some of a script's networks",
+    "The script calls several networks, and {count} of their input values are out of reach of the "
+    "disturbances of the observation.",
+    "Use the adapter that policyfuzz init derives from the script.",
+)
+DELAY_INTERPOLATED = NoticeKind(
+    "script-delay-interpolated",
+    "information",
+    "A script's delay of part of a step is interpolated",
+    "A script takes one action and one observation in each step of {milliseconds:.3g} ms, so a "
+    "delay between whole steps mixes the two nearest in proportion.",
+)

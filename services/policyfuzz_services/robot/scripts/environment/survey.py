@@ -1,0 +1,105 @@
+"""A script that is kept running, with all that its traces have shown."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from weakref import WeakValueDictionary, finalize
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.environment import ScriptInfo
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.robot.scripts.environment.columns import InputColumns, column_probe
+from policyfuzz_services.robot.scripts.harness.commands import check_command
+from policyfuzz_services.robot.scripts.harness.messages import ScriptEndedError
+from policyfuzz_services.robot.scripts.harness.script import Script
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
+from policyfuzz_services.robot.scripts.trace import Excitation, Trace
+
+_INCLUDE = re.compile(rb"""<(?:include|model)\s[^>]*file\s*=\s*["']([^"']+)""")
+
+
+class SurveyedScript:
+    """One running script, which all the environments of a process that name it share."""
+
+    def __init__(self, spec: ScriptSpec, step_timeout: float) -> None:
+        """Starts the script, and refuses a command's variable that has no effect."""
+        self.script = script = Script(spec, step_timeout=step_timeout)
+        finalize(self, script.close)
+        self.outline = self._longest = script.outline
+        self.obeyed_speeds = check_command(script)
+        """Whether each of the three speeds reaches the networks."""
+
+    @cached_property
+    def columns(self) -> InputColumns:
+        """What the inputs of the script's networks show."""
+        try:
+            (trace,) = self.script.trace([column_probe(bool(self.script.spec.command))])
+        except SetupError:
+            # A script may stop itself at the probe's large actions.
+            trace = self._longest
+        return InputColumns(trace)
+
+    def undisturbed(self, steps: int) -> Trace:
+        """Returns a run of at least so many steps, and refuses a script that ends sooner."""
+        if len(self._longest.actions) <= steps:
+            try:
+                (self._longest,) = self.script.trace([Excitation(calls=steps + 1)])
+            except ScriptEndedError as error:
+                raise SetupError(
+                    f"{error} An episode has {steps:,} steps; set env.horizon to "
+                    f"{max(error.calls - 2, 1):,} or less, or let the script run longer."
+                ) from error
+        return self._longest
+
+    def own_command(self, steps: int) -> Array | None:
+        """Returns the script's own speed command; None unless it is known and always the same."""
+        commands = self.undisturbed(steps).commands
+        if commands is None or self._other_seed.commands is None:
+            return None
+        commands = np.nan_to_num(np.vstack([commands[: steps + 1], self._other_seed.commands]))
+        return None if np.ptp(commands, axis=0).any() else np.asarray(commands[0])
+
+    def info(self) -> ScriptInfo:
+        """Returns the files that the script has read so far."""
+        trace, spec = self._longest, self.script.spec
+        folder = Path(spec.folder or ".").absolute()
+        names = [spec.file, *(network.file for network in trace.networks), *trace.files_read]
+        files = [folder / name for name in names if name]
+        if trace.scene_file:
+            files += _with_includes(folder / trace.scene_file)
+        actor = trace.networks[-1].file
+        return ScriptInfo(
+            files=sorted({str(file.resolve()) for file in files if file.is_file()}),
+            actor_file=actor and str(folder / actor),
+        )
+
+    @cached_property
+    def _other_seed(self) -> Trace:
+        """A short run with other random numbers."""
+        return self.script.trace([Excitation(calls=len(self.outline.actions), seed=1)])[0]
+
+
+_running: WeakValueDictionary[tuple[str, float], SurveyedScript] = WeakValueDictionary()
+
+
+def survey_script(spec: ScriptSpec, step_timeout: float) -> SurveyedScript:
+    """Returns the running script, and starts it unless another environment has done so."""
+    key = spec.model_dump_json(), step_timeout
+    _running[key] = surveyed = _running.get(key) or SurveyedScript(spec, step_timeout)
+    return surveyed
+
+
+def _with_includes(scene: Path) -> Iterator[Path]:
+    """Yields a scene's file and those that it includes, which MuJoCo opens unseen."""
+    waiting, seen = [scene], set()
+    while waiting:
+        if (file := waiting.pop().resolve()) not in seen:
+            seen.add(file)
+            yield file
+            with suppress(OSError):
+                names = [name.decode() for name in _INCLUDE.findall(file.read_bytes())]
+                waiting += [root / name for name in names for root in (scene.parent, file.parent)]
