@@ -18,7 +18,8 @@ class ScriptSpec(Model):
     """The folder that it is run from, which is on its path; by default the campaign file's."""
     command: Names = omitted_unless_set([])
     """The variable that holds the speed command, such as `cmd` or `self.command`; or one variable
-    each for forward, sideways and turn.
+    each for forward, sideways and turn, with `_` for one that it lacks; or `stdin`, if it reads a
+    line of three numbers.
     """
     unneeded_modules: Names = omitted_unless_set([])
     """Modules that it imports but does not need, which are replaced by stand-ins."""

@@ -73,4 +73,4 @@ class Trace:
     substep_of_call: Array
     """How many physics steps had been taken at each policy step."""
     files_read: list[str] = field(default_factory=list)
-    """The other files that the script opened for reading, such as a configuration or a motion."""
+    """The user's other files that were read: the script, its modules, a configuration, a motion."""

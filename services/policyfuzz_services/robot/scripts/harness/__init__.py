@@ -1,0 +1,1 @@
+"""Runs an unmodified script in child processes, and takes control of its policy and physics."""

@@ -1,0 +1,1 @@
+"""The code that runs in the script's own process."""

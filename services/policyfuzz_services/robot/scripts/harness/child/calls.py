@@ -1,0 +1,90 @@
+"""One call of a network, seen as named arrays whatever its library."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.robot.scripts.harness.messages import Signature
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a value is one of torch's tensors."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def to_array(value: Any) -> Array:
+    """Returns an array or a tensor as an array that shares its memory."""
+    return value if isinstance(value, np.ndarray) else value.numpy(force=True)
+
+
+class NetworkCall:
+    """A call that the script has asked for. It gets `result` once the call has been run."""
+
+    result: Any
+    outputs: Arrays
+
+    def __init__(
+        self,
+        kind: str,
+        file: str | None,
+        function: Callable[[Any], Any],
+        arguments: Any,
+        output_names: Sequence[str] = (),
+    ) -> None:
+        """`function` takes `arguments`, in which arrays may be nested in lists and mappings."""
+        self.kind, self.file = kind, file
+        self._function, self._arguments, self._output_names = function, arguments, output_names
+        self.inputs = _named_arrays(arguments)
+
+    @property
+    def signature(self) -> Signature:
+        """The shapes of the inputs."""
+        return tuple(values.shape for values in self.inputs.values())
+
+    def run(self, changed: Mapping[str, Array] | None = None) -> None:
+        """Runs the network, with `changed` in place of the inputs that it names."""
+        arguments = self._arguments
+        if changed:
+            arguments = _replaced(arguments, iter(map(changed.get, self.inputs)))
+        self.result = self._function(arguments)
+        self.outputs = _named_arrays(self.result)
+        if self._output_names:
+            self.outputs = dict(zip(self._output_names, self.outputs.values(), strict=False))
+
+    def replace_output(self, name: str, values: Array) -> None:
+        """Gives the script other values for one output, in the output's own type and shape."""
+        replacements = (values if other == name else None for other in self.outputs)
+        self.result = _replaced(self.result, replacements)
+        self.outputs = dict(zip(self.outputs, _named_arrays(self.result).values(), strict=False))
+
+
+def _named_arrays(value: Any, name: str = "", found: Arrays | None = None) -> Arrays:
+    """Returns the arrays within a value, by their keys or else by their places."""
+    found = {} if found is None else found
+    if isinstance(value, list | tuple):
+        for item in value:
+            _named_arrays(item, "", found)
+    elif isinstance(value, np.ndarray) or is_tensor(value):
+        found[name if name and name not in found else str(len(found))] = to_array(value)
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            _named_arrays(item, str(key), found)
+    return found
+
+
+def _replaced(value: Any, replacements: Iterator[Array | None]) -> Any:
+    """Returns a value with each of its arrays replaced by the next that is not None."""
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([_replaced(v, replacements) for v in value])
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        if (values := next(replacements, None)) is None:
+            return value
+        old = to_array(value)
+        new = values.astype(old.dtype).reshape(old.shape)
+        return new if old is value else sys.modules["torch"].from_numpy(new)
+    if isinstance(value, Mapping):
+        return {key: _replaced(item, replacements) for key, item in value.items()}
+    return value

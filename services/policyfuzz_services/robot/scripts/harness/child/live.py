@@ -1,0 +1,116 @@
+"""The episode that waits for the parent at each policy step."""
+
+import sys
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.robot.scripts.harness.child import places
+from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
+from policyfuzz_services.robot.scripts.harness.child.episode import PlannedEpisode
+from policyfuzz_services.robot.scripts.harness.messages import Changes, LiveRequest
+
+if TYPE_CHECKING:
+    from policyfuzz_services.robot.scripts.harness.child.control import Control
+
+
+class LiveEpisode(PlannedEpisode):
+    """Reports each policy step, and makes the changes that the parent answers with."""
+
+    def __init__(self, control: "Control", request: LiveRequest) -> None:
+        super().__init__(control, request)
+        self._stops, self._row = request.stops, np.zeros(request.report.size)
+        self._fields, self._inputs, self._action, self._was_moved = request.report.split(self._row)
+        self._views: list[tuple[Array, Array]] = []
+        """For each reported array of the data, its part of the row and the array itself."""
+        self._changes = request.changes
+        self._kick: Array | None = None
+        self._kick_substep = 0
+        self._answer: tuple[Any, ...] | None = None
+        self._qpos: Any = None
+        self._qpos_left: bytes | None = None
+        control.command.records_reads = False
+        control.command.give(request.command)
+
+    def before_step(self, model: Any) -> None:
+        if self._qpos_left and self._qpos.tobytes() != self._qpos_left:
+            self._was_moved[0] = 1
+        if self._changes:
+            self._make_changes(model, self._changes)
+        super().before_step(model)
+
+    def after_step(self) -> None:
+        super().after_step()
+        if self._kick is not None and self.substeps >= self._kick_substep:
+            self.data.qvel += self._kick
+            self._kick = None
+        if self.calls:
+            self._qpos_left = self._qpos.tobytes()
+
+    def call_planned(self, call: NetworkCall, place: int, *, is_actor: bool) -> None:
+        if not place:
+            self._read_state()
+        for part, values in zip(self._inputs[place].values(), call.inputs.values(), strict=True):
+            part[:] = values.ravel()
+        changed = None
+        if place in self._stops and self._answer is None:
+            if isinstance(answer := self._report(), tuple):
+                self._answer = answer
+            else:
+                changed = {name: np.frombuffer(values) for name, values in answer.items()}
+        call.run(changed)
+        if not is_actor:
+            return
+        self._action[:] = call.outputs[self.plan.action_output].ravel()
+        (action, command, changes), self._answer = self._answer or self._report(), None
+        if action is not None and action != self._action.tobytes():
+            call.replace_output(self.plan.action_output, np.frombuffer(action))
+        self.control.command.give(command)
+        if changes:
+            if self._changes:
+                self._make_changes(self.data.model, self._changes)
+            self._changes, self._kick_substep = changes, self.substeps + self.plan.decimation
+
+    def _report(self) -> Any:
+        """Sends the row, and returns the parent's answer."""
+        self.control.link.send(self._row.tobytes())
+        return self.control.receive()
+
+    def _read_state(self) -> None:
+        """Copies the reported fields of the data into the row."""
+        data = self.data
+        if not self.calls:
+            self.stack, self._qpos = places.stack_of(sys._getframe()), data.qpos
+            for name, part in self._fields.items():
+                field = data.warning.number if name == "warning" else getattr(data, name)
+                if isinstance(field, np.ndarray):
+                    self._views.append((part.reshape(field.shape), field))
+            self._scalars = [n for n in self._fields if np.isscalar(getattr(data, n))]
+        for part, field in self._views:
+            part[...] = field
+        for name in self._scalars:
+            self._fields[name][0] = getattr(data, name)
+        if self._qpos_left and self._qpos.tobytes() != self._qpos_left:
+            self._was_moved[0] = 1
+
+    def _make_changes(self, model: Any, changes: Changes) -> None:
+        """Writes fields of the model and the data, and makes the kick if it is due."""
+        for owner, fields in ((model, changes.model), (self.data, changes.data)):
+            for path, values in fields.items():
+                parent, _, name = path.rpartition(".")
+                holder = attrgetter(parent)(owner) if parent else owner
+                if isinstance(field := getattr(holder, name), np.ndarray):
+                    field[...] = np.reshape(values, field.shape)
+                else:
+                    setattr(holder, name, type(field)(np.asarray(values).item()))
+        if changes.set_constants:
+            # This overwrites the state of the data that it is given.
+            mujoco.mj_setConst(model, mujoco.MjData(model))
+        if changes.kick is not None and self.substeps >= self._kick_substep:
+            self.data.qvel += changes.kick
+        elif changes.kick is not None:
+            self._kick = changes.kick if self._kick is None else self._kick + changes.kick
+        self._changes = self._qpos_left = None

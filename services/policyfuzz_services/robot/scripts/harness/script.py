@@ -1,0 +1,175 @@
+"""A user's script, kept open to be traced and to run episodes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.robot.scripts.harness.live import LiveEpisodes, as_speeds
+from policyfuzz_services.robot.scripts.harness.messages import (
+    Changes,
+    LiveRequest,
+    Report,
+    ScriptEndedError,
+    TraceRequest,
+)
+from policyfuzz_services.robot.scripts.harness.planning import make_plan
+from policyfuzz_services.robot.scripts.harness.processes import ScriptProcesses
+from policyfuzz_services.robot.scripts.harness.variables import speeds_by_variable
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
+from policyfuzz_services.robot.scripts.trace import Excitation, Trace
+from policyfuzz_services.runtime.forks import CAN_FORK
+
+_OUTLINE_CALLS = 12
+
+
+class Script:
+    """A script that has been started, and whose policy steps have been found."""
+
+    def __init__(
+        self,
+        spec: ScriptSpec,
+        *,
+        step_timeout: float = 60.0,
+        forks: bool | None = None,
+        finds_variables: bool = False,
+    ) -> None:
+        """Starts the script, or raises `SetupError`.
+
+        Without `forks`, the script starts anew for each episode. With `finds_variables`, all
+        variables that are named like a command are watched.
+        """
+        if forks is None:
+            forks = CAN_FORK and not os.environ.get("POLICYFUZZ_NO_FORK")
+        self.spec, self._variables = spec, speeds_by_variable(spec.command)
+        self._lasting_calls = 0
+        self._processes = ScriptProcesses(
+            spec, step_timeout, forks=forks, finds_variables=finds_variables
+        )
+        self.name = self._processes.name
+        try:
+            self._plan, self.survey = make_plan(self._processes)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Script":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def action_output(self) -> str:
+        """The key of the action among the actor's outputs."""
+        return self._plan.action_output
+
+    @cached_property
+    def outline(self) -> Trace:
+        """A short undisturbed trace, for the model and the shapes of the networks."""
+        return self.trace([Excitation(calls=_OUTLINE_CALLS)])[0]
+
+    def trace(
+        self, excitations: Sequence[Excitation], command: Sequence[str] | None = None
+    ) -> list[Trace]:
+        """Returns a trace of one run for each excitation.
+
+        `command` names watched variables that take the place of the spec's.
+        """
+        variables = self._variables if command is None else speeds_by_variable(command)
+        return [self._trace(excitation, variables) for excitation in excitations]
+
+    def ensure_duration(self, calls: int) -> None:
+        """Sees to it that live episodes can take this many policy steps, by trying one.
+
+        Raises `ScriptEndedError` if the script ends sooner and its main loop cannot be prolonged.
+        """
+        if calls > self._lasting_calls:
+            self.trace([Excitation(calls=calls)])
+            self._lasting_calls = calls
+
+    def start(
+        self,
+        seeds: Sequence[int] | Array,
+        *,
+        fields: Sequence[str] = ("qpos", "qvel"),
+        stops: Sequence[int] = (-1,),
+        commands: Array | None = None,
+        changes: Mapping[int, Changes] | None = None,
+    ) -> LiveEpisodes:
+        """Starts an episode for each seed, and returns when all are at their first policy step.
+
+        `fields` are those of `MjData` to report, and `stops` the networks whose inputs may be
+        changed. `changes` are made before the first physics step.
+        """
+        outline, shapes = self.outline, self._field_shapes(fields)
+        report = Report(
+            fields={name: int(np.prod(shape)) for name, shape in shapes.items()},
+            inputs=[
+                {name: values[0].size for name, values in network.inputs.items()}
+                for network in outline.networks
+            ],
+            action=outline.actions.shape[1],
+        )
+        requests = [
+            LiveRequest(
+                seed=int(seed),
+                variables=self._variables,
+                plan=self._plan,
+                report=report,
+                stops=frozenset(stop % len(outline.networks) for stop in stops),
+                command=None if commands is None else as_speeds(commands[row]),
+                changes=(changes or {}).get(row),
+            )
+            for row, seed in enumerate(seeds)
+        ]
+        return LiveEpisodes(self._processes, requests, report, shapes)
+
+    def close(self) -> None:
+        """Ends the script's processes, and removes all that they have written."""
+        self._processes.close()
+
+    def _field_shapes(self, fields: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each of these fields of the data."""
+        return {
+            name: np.shape(
+                self._data.warning.number if name == "warning" else getattr(self._data, name)
+            )
+            for name in fields
+        }
+
+    @cached_property
+    def _data(self) -> Any:
+        """Data of the script's model, for the shapes of its fields."""
+        return mujoco.MjData(self.outline.model)
+
+    def _trace(self, excitation: Excitation, variables: dict[str, int]) -> Trace:
+        """Returns one trace. If the script's main loop runs out, it is made endless from now on."""
+        request = TraceRequest(
+            seed=excitation.seed, variables=variables, plan=self._plan, excitation=excitation
+        )
+        trace: Trace
+        try:
+            trace = self._processes.ask(request)
+        except ScriptEndedError as ended:
+            if not ended.loop or self._plan.endless_loop:
+                raise
+            plan = replace(self._plan, endless_loop=ended.loop)
+            try:
+                trace = self._processes.ask(replace(request, plan=plan))
+            except SetupError:
+                raise ended from None
+            self._plan = plan
+        return trace
+
+
+def trace_script(spec: ScriptSpec, excitations: Sequence[Excitation]) -> list[Trace]:
+    """Starts a script, and returns a trace of one run for each excitation."""
+    with Script(spec) as script:
+        return script.trace(excitations)
