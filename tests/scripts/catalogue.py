@@ -97,7 +97,7 @@ _STYLES = [
     Style(
         name="playground",
         robot="playground_go1",
-        command=("self._gamepad.vx", "self._gamepad.vy", "self._gamepad.wz"),
+        command=("self._gamepad.get_command()",),
         command_edit=("self._gamepad.get_command()", "{}"),
     ),
     Style(
@@ -110,7 +110,7 @@ _STYLES = [
     Style(
         name="history",
         robot="booster_t1",
-        command=("state.velocity",),
+        command=("state['velocity']",),
         own_command=(0.3, 0.0, 0.1),
         command_edit=("[0.3, 0.0, 0.1]", "{}"),
     ),
