@@ -48,7 +48,7 @@ class Script:
         if forks is None:
             forks = CAN_FORK and not os.environ.get("POLICYFUZZ_NO_FORK")
         self.spec, self._variables = spec, speeds_by_variable(spec.command)
-        self._lasting_calls = 0
+        self.forks, self._lasting_calls = forks, 0
         self._processes = ScriptProcesses(
             spec, step_timeout, forks=forks, finds_variables=finds_variables
         )
