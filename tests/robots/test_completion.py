@@ -176,6 +176,11 @@ def test_keys_that_are_stated_as_empty_leave_the_scene_alone(build):
     assert not build(WHOLE, command={}, start={}, kp=[], armature=[], solver={}).notices
 
 
+def test_the_centre_of_mass_of_a_manipulated_object_can_be_moved(build):
+    cube = '<body name="cube" pos="0 0 1"><freejoint/><geom size=".1"/></body>'
+    assert not build(scene(ground=cube), task="manipulation").model.body("cube").simple
+
+
 def test_terrain_is_laid_on_an_added_floor(stool):
     rough = [{"kind": "rough_ground", "height": 0.05}]
     keys = {"armature": 0.02, "self_collision": False}

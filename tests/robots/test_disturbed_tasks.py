@@ -267,7 +267,6 @@ NO_CUBE = HAND.replace('pos="0 0 .37"><freejoint/>', 'pos="0 0 9">')
         ("get_up", None, {"kind": "steps", "height": 0.1}, "get_up takes no"),
         ("tracking", None, {"kind": "steps", "height": 0.1}, "tracking takes no"),
         ("hand", None, {"kind": "push", "force_x": 1, "body": "goal"}, "move the body 'goal'"),
-        ("hand", None, {"kind": "attribute", "path": "model.body_ipos[7][0]", "add": 1}, "simple"),
         ("hand", NO_CUBE, {"kind": "push", "force_x": 1}, "move the body 'base'.*a, b, c, d"),
         ("hand", NO_CUBE, {"kind": "mass", "add": 1}, "move the body 'base'"),
         ("hand", NO_CUBE, {"kind": "kick", "velocity_x": 1}, "'base' cannot move along x"),

@@ -74,6 +74,10 @@ class Completion:
         self.has_own_actuators = bool(spec.actuators)
         if self._is_urdf:
             self._prepare_urdf()
+        if not request.stands:
+            for body in spec.worldbody.bodies:
+                # MuJoCo's shortcut for a lone free body would forbid moving its centre of mass.
+                body.simple = body.simple and not base_joints(body)
         self.model = spec.compile()
         self._root = _robot_root(spec)
         if not self._is_urdf and keys.base:
