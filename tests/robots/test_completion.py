@@ -131,7 +131,8 @@ def test_a_torque_limit_replaces_every_limit_of_the_scene(build, actuator):
 
 
 def test_a_scene_with_some_actuators_gets_motors_only_for_the_joints_that_are_named(build):
-    text = re.sub(r'<motor joint="[bcd]"/>', "", WHOLE)
+    text = scene(more='<keyframe><key ctrl="1"/></keyframe>')
+    text = re.sub(r'<motor joint="[bcd]"/>', "", text)
     assert build(text).model.nu == 1
     keys = {"joints": ["c", "a"], "held_joints": {"b": {"kp": 1, "kd": 1}}}
     completed = build(text, armature=0.5, **keys)
@@ -147,6 +148,12 @@ def test_a_stated_friction_is_that_of_the_contact(build):
     assert [found[frozenset({"floor", f"{leg} foot"})] for leg in "abcd"] == [0.4, 0.4, 0.4, 0.2]
     assert set(contacts(build(BARE, floor={"friction": 0.3}).model).values()) == {0.3}
     assert not contacts(build(BARE, floor={"height": -1}).model)
+
+
+def test_a_file_may_pair_its_feet_with_the_floor_that_it_lacks(build):
+    pair = '<contact><pair geom1="floor" geom2="a foot"/></contact>'
+    text = scene("", SEAT + legs('contype="0" conaffinity="0"'), more=pair)
+    assert list(contacts(build(text).model)) == [{"floor", "a foot"}]
 
 
 def test_a_later_rule_lets_some_geoms_collide_again(build):

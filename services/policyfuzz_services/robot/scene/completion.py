@@ -78,14 +78,14 @@ class Completion:
             for body in spec.worldbody.bodies:
                 # MuJoCo's shortcut for a lone free body would forbid moving its centre of mass.
                 body.simple = body.simple and not base_joints(body)
+        # Before compiling, since a robot's file may pair its feet with a floor that it lacks.
+        self._add_floor()
         self.model = spec.compile()
-        self._root = _robot_root(spec)
         if not self._is_urdf and keys.base:
             self._change_base(keys.base)
-        self._add_floor()
         contact_rules.apply_contact_rules(spec, keys.contacts)
         if keys.self_collision is not None:
-            contact_rules.set_self_collision(spec, self._root, keys.self_collision)
+            contact_rules.set_self_collision(spec, _robot_root(spec), keys.self_collision)
         self.notices += self._absent.drop(self.model)
         self.bare_joints = self._complete_joints()
         """The joints that had no actuator, and were given a motor."""
@@ -145,7 +145,7 @@ class Completion:
 
     def _keyframes_with_base(self, base: str) -> list[tuple[Any, Any]]:
         """Returns each keyframe's `qpos` and `qvel` as they must be once the base has changed."""
-        model, root = self.model, self._root.id
+        model, root = self.model, _robot_root(self.spec).id
         pose = np.concatenate([model.body_pos[root], model.body_quat[root]])
         added = (pose, np.zeros(6)) if base == "free" else ([], [])
         bodies_of_qpos = np.repeat(model.jnt_bodyid, np.diff([*model.jnt_qposadr, model.nq]))
@@ -163,7 +163,7 @@ class Completion:
     def _add_floor(self) -> None:
         """Adds a floor if the keys ask for one, or if the robot has nothing to stand on."""
         spec, floor = self.spec, self._keys.floor
-        own = contact_rules.colliding_geoms(spec, self._root.find_all("geom"))
+        own = contact_rules.colliding_geoms(spec, _robot_root(spec).find_all("geom"))
         others = set(contact_rules.colliding_geoms(spec, spec.geoms)) - set(own)
         ground = [geom for geom in others if not moves(geom.parent)]
         has_plane = any(geom.type == mujoco.mjtGeom.mjGEOM_PLANE for geom in ground)
