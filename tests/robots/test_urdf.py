@@ -1,16 +1,20 @@
 """Robots that come as URDF."""
 
+import re
+
 import mujoco
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.packing import MAIN_FILE, pack_scene, unpack_scene
 from policyfuzz_services.robot.spec import RobotSpec
 from tests.robots.test_scenes import WEDGE, written
 from tests.robots.urdf_writer import as_urdf
+from tests.support.services import rollout
 
 BALL = '<collision><geometry><sphere radius="0.05"/></geometry></collision>'
 
@@ -190,3 +194,21 @@ def test_a_real_robot_moves_alike_from_urdf_and_from_mjcf(robots, load):
             mujoco.mj_step(each, data)
         states.append(data.qpos)
     np.testing.assert_allclose(*states, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_real_policy_walks_on_a_urdf_unless_its_motors_are_weak(local, example, robots, tmp_path):
+    text = as_urdf(mujoco.MjModel.from_xml_path(str(robots / "booster_t1/scene.xml")))
+    spec, results = example("booster_t1"), []
+    for urdf_text in (text, re.sub(r'effort="[^"]*"', 'effort="8"', text)):
+        (tmp_path / "t1.urdf").write_text(urdf_text)
+        stored = local.campaigns.upload(pack_scene(tmp_path / "t1.urdf"))
+        env = spec.env.model_dump(exclude={"horizon", "horizon_seconds"})
+        env["robot"] |= {"stored_scene": stored, "armature": 0, "command": {"forward": 0.5}}
+        env |= {"horizon": "20s", "disturbances": {}}
+        env["requirements"] = {"far": "eventually(qpos[0] > 0)"}
+        results.append(rollout(local, env, spec.agent, Cases.of(np.zeros((1, 1)))))
+    strong, weak = results
+    assert (strong.passed[0], weak.passed[0]) == (True, False)
+    assert strong.extras["margin_far"][0] == pytest.approx(7.6, rel=0.1)

@@ -33,8 +33,8 @@ def load_robot(
         packed = pack_scene(quadruped.SCENE)
     else:
         raise SetupError(
-            "A robot needs its MJCF file as env.robot.scene; policyfuzz init writes a campaign "
-            "file for one."
+            "A robot needs its MJCF or URDF file as env.robot.scene; policyfuzz init writes a "
+            "campaign file for one."
         )
     motion = fetch(robot.motion.stored) if fetch and robot.motion and robot.motion.stored else None
     environment = RobotEnvironment(spec, robot, packed, code, motion)

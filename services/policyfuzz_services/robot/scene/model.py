@@ -78,7 +78,7 @@ class RobotModel:
         if self._stance is None:
             raise SetupError(
                 f"The robot's base {self.model.body(self.base.body).name!r} has no free joint, so "
-                "it does not stand on the ground, and cannot walk or fall; add <freejoint/> to it. "
+                "it does not stand on the ground, and cannot walk or fall; set robot.base to free. "
                 "For a hand or an arm set robot.task to manipulation, and use no ground or height."
             )
         return self._stance

@@ -43,7 +43,7 @@ class Task:
         if self.needs_ground and not robot.base.can_fall:
             raise SetupError(
                 f"The robot's base {robot.body_names[robot.base.body]!r} has no free joint, so it "
-                "cannot walk or fall; add <freejoint/> to it. For a hand or an arm, set robot.task "
+                "cannot walk or fall; set robot.base to free. For a hand or an arm, set robot.task "
                 "to manipulation."
             )
 
