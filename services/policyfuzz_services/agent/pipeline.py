@@ -10,7 +10,7 @@ from policyfuzz_services.domain.model import Count, Model, Whole, as_list, omitt
 from policyfuzz_services.robot.values import Clip, Numbers
 
 MAX_ENCODERS, _MAX_PARTS = 8, 64
-ONLY_INPUT = ""
+ONLY_INPUT = "*"
 """Stands for the input of a network that has only one."""
 
 

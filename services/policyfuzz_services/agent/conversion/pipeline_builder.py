@@ -133,11 +133,9 @@ class PipelineBuilder:
     def misfit_error(self, problem: str, inputs: Sequence[str]) -> SetupError:
         """Returns the error for a network with these inputs, which lists what could feed them."""
         sizes = ", ".join(f"{name} ({vector})" for name, vector in self.vectors.items())
-        groups = (
-            "give each input its terms under robot.observation_groups, and "
-            if self.is_robot
-            else ""
-        )
+        groups = ""
+        if self.is_robot and not self._groups:
+            groups = "give each input its terms under robot.observation_groups, and "
         return SetupError(
             f"{problem}. The set-up has {sizes}; {groups}say which of those feed each input, in "
             f"order, with `inputs: {_example(inputs)}` beside the network's `source`."
