@@ -76,10 +76,10 @@ def _read_cells(path: Path) -> tuple[list[str], Array]:
             cells.pop()
         # Where commas do not part the cells, they may be decimal marks.
         numbers = [cell.replace(",", ".") for cell in cells]
-        if not rows and not _is_frame(numbers):
-            header = [_UNIT.sub("", cell.strip("# \t")) for cell in cells]
-            continue
-        if line.startswith("#"):
+        if (not rows or line.startswith("#")) and not _is_frame(numbers):
+            names = [_UNIT.sub("", cell.strip("# \t")) for cell in cells]
+            # A title or a row of units has fewer different words than the header.
+            header = max(header, names, key=lambda row: len(set(row)))
             continue
         if wrong := [cell for cell in numbers if not _is_number(cell)]:
             raise SetupError(f"Line {number} has {wrong[0]!r:.40}, which is no number.")
