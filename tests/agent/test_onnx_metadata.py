@@ -103,6 +103,9 @@ def test_rounding_is_no_contradiction_and_the_file_wins(robot):
     made = robot(ROBOT)
     assert made.spec.env.robot.kp == ROBOT["kp"]
     assert not made.spec.agent.notices
+    assert not robot(ROBOT | {"kd": [2.6, 1], "action_scale": [0.07, 0.5]}).cautions
+    for change in ({"kd": [2.5, 1]}, {"action_scale": [0.1, 0.5]}):
+        assert robot(ROBOT | change).cautions == {"record-contradicted": "blocks-gate"}
 
 
 @pytest.mark.parametrize(

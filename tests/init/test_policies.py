@@ -82,6 +82,7 @@ def file(tmp_path):
     return tmp_path / "p.onnx"
 
 
+@pytest.mark.slow
 def test_the_spin_kick_needs_no_edit(init, local, robots):
     robot = init(robots / "g1_spinkick/policy.onnx", robots / "g1_spinkick/scene.xml")
     assert (init.guesses, init.blocking()) == ([], set())
@@ -92,6 +93,7 @@ def test_the_spin_kick_needs_no_edit(init, local, robots):
     assert not rollout(local, spec.env, spec.agent, Cases.of(np.array([[0], [57.0]]))).crashed.any()
 
 
+@pytest.mark.slow
 def test_a_campaign_file_may_leave_all_to_a_tracking_policy(init, local, robots):
     init(policy := robots / "g1_spinkick/policy.onnx", scene := robots / "g1_spinkick/scene.xml")
     written = init.spec().env.robot

@@ -18,6 +18,8 @@ from policyfuzz_services.robot.values import PerJoint, match_names, name_stem, p
 
 # The exporters write three decimals, and people who copy a value often keep three digits.
 _ABSOLUTE_TOLERANCE, _RELATIVE_TOLERANCE = 5.1e-4, 0.01
+# Unitree's deployment files keep one or two decimals, as in 0.07 for 0.075.
+_ROUNDING_SHARE = 0.08
 _COMPARED_PARAMETERS = {
     "names": list(SPEED_COMMANDS),
     "order": ["sin", "cos"],
@@ -53,8 +55,17 @@ def find_differences(robot: RobotSpec, info: RobotInfo, record: RobotRecord) -> 
 
 def _are_close(recorded: Any, given: Any) -> bool:
     """Whether two lists of numbers differ by rounding at most. One number stands for all."""
-    fits = len(recorded) == len(given) or (1 in (len(recorded), len(given)) and recorded and given)
-    return bool(fits and np.allclose(given, recorded, _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE))
+    if len(recorded) != len(given) and not (
+        recorded and given and 1 in (len(recorded), len(given))
+    ):
+        return False
+    gaps = np.abs(np.subtract(given, recorded))
+    is_close = np.isclose(given, recorded, _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE)
+    for decimals in (1, 2):
+        is_near = gaps <= 0.5 * 10.0**-decimals + _ABSOLUTE_TOLERANCE
+        is_rounded = is_near & (np.round(given, decimals) == given)
+        is_close |= is_rounded & (gaps <= _ROUNDING_SHARE * np.abs(recorded))
+    return bool(is_close.all())
 
 
 def _order_differences(
