@@ -1,6 +1,5 @@
 """Drafts a robot's campaign file from the ONNX metadata of mjlab, BeyondMimic or holosoma."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from policyfuzz_services.robot.importers import onnx_holosoma, onnx_settings, on
 from policyfuzz_services.robot.importers.deployment_file import (
     collapse_if_equal,
     command_keys,
+    implied_armatures,
     timing_keys,
 )
 from policyfuzz_services.robot.importers.onnx_graph import read_record
@@ -29,9 +29,8 @@ from policyfuzz_services.robot.values import name_stem
 _USUAL_RATE = 50
 # mjlab's robots have their IMUs' sensors under these names.
 _MJLAB_SENSORS = {"angular_velocity": "imu_ang_vel", "linear_velocity": "imu_lin_vel"}
-# mjlab and BeyondMimic derive a motor's gains from its armature, for 10 Hz and a damping ratio of
-# 2, and scale its action to a quarter of its largest torque.
-_NATURAL_FREQUENCY, _DAMPING_RATIO, _TORQUE_SHARE = 20 * math.pi, 2, 0.25
+# mjlab and BeyondMimic scale a motor's action to this share of its largest torque.
+_TORQUE_SHARE = 0.25
 _G1_FEET = ".*_foot[1-7]_collision"
 
 
@@ -263,21 +262,19 @@ def _scene_defaults(record: RobotRecord, joints: list[str], scene: SceneSurvey) 
     def by_joint(values: list[float]) -> dict[str, float]:
         """Returns recorded values by the scene's names of the joints that have one."""
         names = record.joints.value if record.joints else []
-        by_stem = (
-            dict(zip(map(name_stem, names), values, strict=False))
-            if len(names) == len(values)
-            else {}
-        )
+        if len(names) != len(values):
+            return {}
+        by_stem = dict(zip(map(name_stem, names), values, strict=True))
         return {joint: by_stem[stem] for joint in joints if (stem := name_stem(joint)) in by_stem}
 
     keys: dict[str, Any] = {key: by_joint(entry.value) for key, entry in record.motors.items()}
-    numbers = {key: np.array(entry.value) for key, entry in record.numbers.items()}
-    kp, kd, scale = (numbers.get(key, np.zeros(0)) for key in ("kp", "kd", "action_scale"))
-    damping = kp * 2 * _DAMPING_RATIO / _NATURAL_FREQUENCY
-    if not keys and 0 < len(kp) == len(kd) and np.allclose(kd, damping, rtol=0.01):
-        keys["armature"] = by_joint([float(f"{a:.5g}") for a in kp / _NATURAL_FREQUENCY**2])
-        if len(scale) == len(kp) and len(set(scale)) > 1:
-            keys["torque_limit"] = by_joint([float(f"{t:.3g}") for t in scale * kp / _TORQUE_SHARE])
+    numbers = {key: entry.value for key, entry in record.numbers.items()}
+    kp, kd, scales = (numbers.get(key, []) for key in ("kp", "kd", "action_scale"))
+    if not keys and (armatures := implied_armatures(kp, kd)):
+        keys["armature"] = by_joint(armatures)
+        if len(scales) == len(kp) and len(set(scales)) > 1:
+            limits = np.multiply(scales, kp) / _TORQUE_SHARE
+            keys["torque_limit"] = by_joint([float(f"{limit:.3g}") for limit in limits])
     keys["integrator"] = "implicitfast"
     if any(re.fullmatch(_G1_FEET, geom) for geom in scene.geoms):
         feet = {"geoms": _G1_FEET, "condim": 3, "priority": 1, "friction": 0.6}
