@@ -2,7 +2,9 @@
 
 import pytest
 
+from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.init.deployment import robot_draft
 from tests.init.deployments import drafted_keys, write
 from tests.init.test_deployment_files import ISAAC_LAB, NAMES, POSE, terms
 
@@ -228,3 +230,18 @@ def test_histories_that_are_not_flattened_are_whole_frames(tmp_path):
 def test_what_descriptors_lack_or_add_is_named(tmp_path, keys, named):
     with pytest.raises(SetupError, match=named):
         descriptors(tmp_path, **keys)
+
+
+def test_the_motors_of_training_are_offered_to_a_scene_without_its_own(tmp_path):
+    def offered(document):
+        scene = RobotInfo.model_construct(joints=NAMES, timestep=0.005)
+        file = write(tmp_path / "params/deploy.yaml", document)
+        return robot_draft(file, "brain:act", tmp_path, lambda _: scene).scene_defaults
+
+    assert offered(ISAAC_LAB) == {}
+    tuned = ISAAC_LAB | {"stiffness": 40.2, "damping": 2.6}
+    assert offered(tuned) == {"armature": pytest.approx(dict.fromkeys(NAMES, 0.01018), abs=1e-5)}
+    knees = {"joint_names_expr": [".*_knee"], "armature": 0.03, "effort_limit_sim": {"a_.*": 9}}
+    write(tmp_path / "params/env.yaml", {"scene": {"robot": {"actuators": {"knees": knees}}}})
+    due = {"armature": {"a_knee": 0.03, "b_knee": 0.03}, "torque_limit": {"a_knee": 9}}
+    assert offered(tuned) == due

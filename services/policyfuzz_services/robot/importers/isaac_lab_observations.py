@@ -2,23 +2,27 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.model import Positive, Real, Whole
 from policyfuzz_services.robot.importers import deployment_file
 from policyfuzz_services.robot.importers.assumptions import Assumptions
 from policyfuzz_services.robot.importers.deployment_file import (
-    DeploymentSection,
     unknown_keys_error,
 )
 from policyfuzz_services.robot.importers.isaac_lab_actions import Actions
 from policyfuzz_services.robot.importers.isaac_lab_commands import Commands
 from policyfuzz_services.robot.importers.isaac_lab_config import TrainingConfig
-from policyfuzz_services.robot.importers.isaac_lab_joints import Articulation, JointSelection
+from policyfuzz_services.robot.importers.isaac_lab_joints import Articulation
+from policyfuzz_services.robot.importers.isaac_lab_term_keys import (
+    AssetKeys,
+    GroupFlags,
+    SensorKeys,
+    TermKeys,
+    TermParameters,
+)
 from policyfuzz_services.robot.importers.term_names import ISAAC_LAB_TERMS, MOTION_COMMAND
 from policyfuzz_services.robot.spec import SPEED_COMMANDS
-from policyfuzz_services.robot.values import Numbers
 
 # robot_lab's term for wheeled robots.
 _WITHOUT_WHEELS = "joint_pos_rel_without_wheel"
@@ -47,77 +51,6 @@ class TaskContext:
     assumptions: Assumptions
     phase_stops: bool | None = None
     """Whether a gait's phase is 0 while the robot is told to stand; None if that is unknown."""
-
-
-class _Asset(JointSelection):
-    """A term's `asset_cfg`, which selects joints of the robot."""
-
-    name: Literal["robot"] = "robot"
-
-    @classmethod
-    def is_irrelevant(cls, key: Any, value: Any) -> bool:
-        """Whether a key is an unset selection, as exporters write for bodies, sites and so on."""
-        return str(key).endswith(("_names", "_ids")) and deployment_file.selects_everything(value)
-
-
-class _Sensor(_Asset):
-    """A term's `sensor_cfg`."""
-
-    name: str = "height_scanner"  # type: ignore[assignment]
-
-
-class _Parameters(DeploymentSection):
-    """The `params` of an observation term."""
-
-    # mjlab's randomisation of the encoders in training.
-    IRRELEVANT = ("biased",)
-
-    asset_cfg: _Asset | None = None
-    wheel_asset_cfg: _Asset | None = None
-    sensor_cfg: _Sensor | None = None
-    offset: Real | None = None
-    sensor_name: str | None = None
-    command_name: str | None = None
-    action_name: str | None = None
-    period: Positive | None = None
-
-
-class _Term(DeploymentSection):
-    """One observation term of the deployment file."""
-
-    # Noise and delays are added only in training.
-    IRRELEVANT = ("noise", "delay_min_lag", "delay_max_lag", "delay_hold_prob")
-
-    func: deployment_file.PythonName | None = None
-    params: _Parameters | None = None
-    clip: deployment_file.Bounds | None = None
-    scale: Numbers | None = None
-    size: Whole | None = None
-    history_length: Whole | None = None
-    flatten_history_dim: Literal[True] = True
-    modifiers: None = None
-
-    @property
-    def frames(self) -> int:
-        """The number of steps of this term that the policy sees."""
-        return self.history_length or 1
-
-    @property
-    def stated_size(self) -> int | None:
-        """The number of values in one step of this term, if the file shows it."""
-        return self.size or (len(self.scale) if self.scale and len(self.scale) > 1 else None)
-
-    @property
-    def clips(self) -> bool:
-        """Whether the term has a clip with a finite bound."""
-        return self.clip is not None and not deployment_file.is_unbounded(self.clip)
-
-
-class _Options(DeploymentSection):
-    """The flags of Unitree's controller that stand among the terms of an observation group."""
-
-    scale_first: bool = False
-    use_gym_history: bool = False
 
 
 def observation_keys(stated: dict[str, Any], context: TaskContext) -> dict[str, Any]:
@@ -159,13 +92,13 @@ class _Group:
         """Reads the group's terms. With `shares_clip`, one clip on all may become `robot.clip`."""
         self._context, self._robot = context, context.robot
         self._place, self._guesses = f"observations.{name}".rstrip("."), context.assumptions.guesses
-        flags = {key: value for key, value in group.items() if key in _Options.model_fields}
-        self._options = _Options.read(flags, self._place)
+        flags = {key: value for key, value in group.items() if key in GroupFlags.model_fields}
+        self._options = GroupFlags.read(flags, self._place)
         self._functions = {
             key: _function_name(key, group[key]) for key in group if key not in flags
         }
         self._refuse_unknown_terms()
-        terms = {key: _Term.read(group[key], f"{self._place}.{key}") for key in self._functions}
+        terms = {key: TermKeys.read(group[key], f"{self._place}.{key}") for key in self._functions}
         self._check_place_of_scale_first(list(group), terms)
         self.frames = self._shared_history(terms) if whole_frames else None
         self.clip = self._shared_clip(terms) if shares_clip else None
@@ -186,7 +119,7 @@ class _Group:
         if not self._functions:
             raise SetupError(f"{self._place} lists no term.")
 
-    def _check_place_of_scale_first(self, keys: list[str], terms: dict[str, _Term]) -> None:
+    def _check_place_of_scale_first(self, keys: list[str], terms: dict[str, TermKeys]) -> None:
         """Notes a guess if `scale_first` stands after a term that clips, and so may not apply."""
         before = keys[: keys.index("scale_first")] if self._options.scale_first else []
         if doubtful := [name for name in before if name in terms and terms[name].clips]:
@@ -195,7 +128,7 @@ class _Group:
                 ", and Unitree's controller applies it only to the terms that follow it."
             )
 
-    def _shared_history(self, terms: dict[str, _Term]) -> int | None:
+    def _shared_history(self, terms: dict[str, TermKeys]) -> int | None:
         """Returns the number of whole frames, or None if each term has its own history."""
         lengths = {term.frames for term in terms.values()}
         if lengths == {1}:
@@ -204,7 +137,7 @@ class _Group:
             raise SetupError("use_gym_history needs the same history_length on every term.")
         return lengths.pop()
 
-    def _shared_clip(self, terms: dict[str, _Term]) -> list[float] | None:
+    def _shared_clip(self, terms: dict[str, TermKeys]) -> list[float] | None:
         """Returns the clip that follows the scales, if all terms have the same."""
         first = next(iter(terms.values()))
         is_shared = all(term.clip == first.clip for term in terms.values())
@@ -212,10 +145,10 @@ class _Group:
             return deployment_file.finite_bounds(first.clip)
         return None
 
-    def _translate_term(self, name: str, stated: _Term) -> list[Any]:
+    def _translate_term(self, name: str, stated: TermKeys) -> list[Any]:
         """Returns one term of the deployment file as entries of `robot.observation`."""
         place, kinds = f"{self._place}.{name}", _TERMS[self._functions[name]]
-        parameters = stated.params or _Parameters()
+        parameters = stated.params or TermParameters()
         if kinds == ("command",) and parameters.command_name == "motion":
             kinds = MOTION_COMMAND
         allowed = _PARAMETERS.get(kinds[0], ("command_name",))
@@ -239,11 +172,11 @@ class _Group:
             return deployment_file.stacked_by_age(terms, range(frames)[::-1])
         return terms
 
-    def _term_part(self, name: str, kind: str, stated: _Term) -> tuple[str, int, dict[str, Any]]:
+    def _term_part(self, name: str, kind: str, stated: TermKeys) -> tuple[str, int, dict[str, Any]]:
         """Returns the name, the number of values and the parameters of a term's counterpart."""
-        place, parameters = f"{self._place}.{name}", stated.params or _Parameters()
+        place, parameters = f"{self._place}.{name}", stated.params or TermParameters()
         robot, actions = self._robot, self._context.actions
-        ids = (parameters.asset_cfg or _Asset()).resolve(robot, f"{place}.params.asset_cfg")
+        ids = (parameters.asset_cfg or AssetKeys()).resolve(robot, f"{place}.params.asset_cfg")
         if kind in _JOINT_TERMS:
             keys = {"joints": [robot.names[i] for i in ids] if ids != actions.driven else None}
             if wheels := parameters.wheel_asset_cfg:
@@ -300,7 +233,7 @@ class _Group:
             )
         return kind
 
-    def _phase_keys(self, place: str, parameters: _Parameters) -> dict[str, Any]:
+    def _phase_keys(self, place: str, parameters: TermParameters) -> dict[str, Any]:
         """Returns a gait phase's keys, and notes any guess that it runs on while standing."""
         if not parameters.period:
             raise SetupError(f"{place}.params has no period.")
@@ -311,9 +244,9 @@ class _Group:
             )
         return {"period": parameters.period, "zero_below": self._context.phase_stops and 0.1}
 
-    def _scan(self, name: str, parameters: _Parameters) -> tuple[int, dict[str, Any]]:
+    def _scan(self, name: str, parameters: TermParameters) -> tuple[int, dict[str, Any]]:
         """Returns the number of points and the keys of a height scan."""
-        keys = self._context.config.scan_keys((parameters.sensor_cfg or _Sensor()).name)
+        keys = self._context.config.scan_keys((parameters.sensor_cfg or SensorKeys()).name)
         if keys is None:
             keys = {}
             self._guesses["height_scan"] = (
@@ -329,7 +262,7 @@ class _Group:
         offset = _USUAL_SCAN_OFFSET if parameters.offset is None else parameters.offset
         return count, keys | {"offset": offset}
 
-    def _term_clip(self, place: str, stated: _Term, scale: list[float]) -> list[float] | None:
+    def _term_clip(self, place: str, stated: TermKeys, scale: list[float]) -> list[float] | None:
         """Returns the bounds on a term's values before they are scaled."""
         if self.clip or not (stated.clip and stated.clips):
             return None
