@@ -146,6 +146,8 @@ class _Preflight:
             elif self._thorough and self._info.external:
                 # As one item among the simulator's, which an exception would hide.
                 yield self._error_finding(role, self._cases, results)
+            elif blamed := self._blame_adapter():
+                yield from blamed
             else:
                 error = self._describe_first_error(self._cases, results)
                 raise EpisodeError(f"With the {role}, {error}")
@@ -203,6 +205,11 @@ class _Preflight:
             self.manifest = self.manifest.replace(spec=alone)
             self._results.clear()
         return Finding(name=name, passed=True, detail=detail)
+
+    def _blame_adapter(self) -> list[Finding]:
+        """Returns the finding that a mistake in a robot's adapter explains its errors, if so."""
+        findings = check_adapter(self.manifest, self._runner, self._progress)
+        return [f for f in findings if not f.passed and f.notice and f.notice.is_blocking]
 
     def _test_repeatability(self) -> Repeatability:
         """Runs cases together and alone: many, unless episodes are known to be independent."""

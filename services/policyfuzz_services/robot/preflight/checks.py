@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.failures import ending_verb
 from policyfuzz_services.domain.summary import Finding, Manifest
-from policyfuzz_services.robot.preflight.trial import Trial, ending_verb
+from policyfuzz_services.robot.preflight.trial import Trial
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.spec import TaskName
 from policyfuzz_services.robot.tasks.locomotion.preflight import WalkingTrial

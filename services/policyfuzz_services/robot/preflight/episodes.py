@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
-from policyfuzz_services.domain.errors import EpisodeError
-from policyfuzz_services.domain.failures import margin_name
+from policyfuzz_services.domain.failures import ending_margin_name, margin_name
 from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.records import Cases, Needs
 from policyfuzz_services.domain.spec import EnvironmentSpec, ResolvedSpec
 from policyfuzz_services.robot.spec import RobotSpec
-from policyfuzz_services.robot.terms.endings import ending_margin_name
 from policyfuzz_services.rollout.runner import Runner
 
-_READS = "reads"
+_READS, _ERROR = "reads", "an error"
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,8 @@ class Episode:
     """The margin of each default requirement."""
     signals: Arrays
     """The values after each step of the signals that the trial reads."""
+    error: str = ""
+    """Why the episode could not be simulated. It then counts as having ended at once."""
 
 
 def undisturbed_env(
@@ -51,20 +51,18 @@ def undisturbed_env(
 def run_episodes(
     spec: ResolvedSpec, runner: Runner, env: EnvironmentSpec, draw: Callable[[InputSpace], Cases]
 ) -> list[Episode]:
-    """Runs the spec's agent in `env`, on the cases that `draw` picks from its input space.
-
-    Raises:
-        EpisodeError: An episode cannot be simulated.
-    """
+    """Runs the spec's agent in `env`, on the cases that `draw` picks from its input space."""
     info = runner.simulation.describe(env)
     needs = Needs(trajectories="all", signals=True)
     results = runner.rollout(env, spec.agent, draw(info.input_space), needs=needs)
-    if error := next(filter(None, results.errors), None):
-        raise EpisodeError(error)
     paths, extras = results.trajectories, results.extras
     assert info.robot and info.step_seconds and paths is not None and paths.signals is not None
     episodes = []
     for row, span in enumerate(paths.spans()):
+        if error := results.errors[row]:
+            signals = dict.fromkeys(info.recorded_signals, np.full(1, np.inf))
+            episodes.append(Episode(_ERROR, 0.0, {}, signals, error.rstrip(".")))
+            continue
         endings = (name for name in info.robot.endings if extras[ending_margin_name(name)][row] < 0)
         episodes.append(
             Episode(

@@ -10,7 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from policyfuzz_services.domain.errors import EpisodeError, SetupError
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.failures import ending_verb
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.summary import Finding, Manifest
 from policyfuzz_services.robot.preflight import action_mistakes as actions
@@ -24,13 +25,13 @@ from policyfuzz_services.robot.preflight.notices import (
 )
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.spec import RobotSpec
-from policyfuzz_services.robot.terms.endings import DROP, FALL
 from policyfuzz_services.robot.terms.spec import Term
 from policyfuzz_services.rollout.runner import Runner
 
-CLEARLY_GOOD = 0.9
-# The factor by which a change must lower the largest share of a limit.
-_CLEAR_GAIN = 1.5
+# A fix must bring the largest share of a limit below the first number, and lower it by the factor.
+# The second pair serves a policy that is at its limits even when it is connected rightly.
+_CLEARLY_GOOD, _CLEAR_GAIN = 0.9, 1.5
+_NEARLY_GOOD, _LARGE_GAIN = 1.25, 3.0
 _ALSO_NAMED, _NEARLY_AS_GOOD, _MOST_CONFIRMED = 2, 1.3, 3
 # A fix that is so much worse on the first episodes will not be clearly better on all.
 _CLEARLY_WORSE = 1.1
@@ -61,14 +62,14 @@ class Performance:
     @property
     def is_clearly_good(self) -> bool:
         """Whether the robot meets its requirements with room to spare."""
-        return not self.problem and self.worst_share < CLEARLY_GOOD
+        return not self.problem and self.worst_share < _CLEARLY_GOOD
 
 
 class Trial(ABC):
     """Runs the undisturbed robot as it is set up, and then with each usual mistake mended.
 
-    The adapter is blamed only if one change makes the robot clearly good. Any other robot is tested
-    as it is, so that a weak policy gets its verdict, unless it is hopeless.
+    The adapter is blamed only if one change cures the robot. Any other robot is tested as it is, so
+    that a weak policy gets its verdict, unless it is hopeless.
 
     A task's subclass says which episodes to run, which it numbers from 0, and how to assess them.
     """
@@ -107,13 +108,12 @@ class Trial(ABC):
         """Returns the episodes on which every fix is tried first. Most fixes fail those at once."""
         return [0]
 
-    def is_promising(self, screening: dict[int, Episode]) -> bool:
-        """Whether a fix deserves all the episodes, after those of its screening."""
-        return any(self.assess({row: screening[row]}).is_clearly_good for row in screening)
-
     def is_remedy(self, mended: Performance, baseline: Performance) -> bool:
-        """Whether a fix makes a robot that did badly clearly good, and much better than it was."""
-        return mended.is_clearly_good and _CLEAR_GAIN * mended.worst_share < baseline.worst_share
+        """Whether a fix makes a robot that did badly good, and much better than it was."""
+        share, before = mended.worst_share, baseline.worst_share
+        if mended.is_clearly_good:
+            return _CLEAR_GAIN * share < before
+        return share < _NEARLY_GOOD and _LARGE_GAIN * share < before
 
     def is_hopeless(self, episodes: Sequence[Episode]) -> bool:
         """Whether the robot fails so soon in every episode that a campaign would show nothing."""
@@ -138,13 +138,12 @@ class Trial(ABC):
 
     def finding(self, progress: Callable[[str], None]) -> Finding:
         """Runs the trial, and returns its finding with the likeliest fix, if any."""
-        try:
-            episodes = self.run_baseline()
-        except EpisodeError as error:
-            detail = f"Undisturbed, the robot cannot be simulated ({str(error).rstrip('.')})."
-            return Finding(name=self.name, passed=False, detail=detail)
+        episodes = self.run_baseline()
         baseline = self.assess(episodes)
         candidates = self.all_fixes() if baseline.problem else self.subtle_fixes()
+        if self.spec.names_code and any(episode.error for episode in episodes.values()):
+            # An error in the user's code would recur under every fix, and may be a hang.
+            candidates = iter(())
         fixes, tried = distinct_fixes(self.robot, candidates), []
         with ThreadPoolExecutor(self.runner.size) as threads:
             performances = threads.map(partial(self._try_fix, episodes), fixes)
@@ -156,7 +155,8 @@ class Trial(ABC):
         if baseline.problem:
             return self._explain_problem(episodes, tried)
         for performance, fix in tried:
-            if performance.is_clearly_good and performance.score < fix.convincing * baseline.score:
+            is_good = performance.worst_share < max(_CLEARLY_GOOD, baseline.worst_share)
+            if is_good and performance.score < fix.convincing * baseline.score:
                 notice = ADAPTER_IMPROVABLE(gait=baseline.summary, change=fix.advice)
                 return Finding.of(self.name, notice)
         detail = f"Undisturbed, the robot {baseline.summary}."
@@ -182,7 +182,7 @@ class Trial(ABC):
         rows = self.screening_rows(baseline)
         try:
             episodes = self.run_numbered(fix.robot, rows)
-            if not self.is_promising(episodes):
+            if all(self.assess({row: episodes[row]}).worst_share >= _NEARLY_GOOD for row in rows):
                 return Performance("fails its screening")
             if not self.assess(baseline).problem:
                 before = self.assess({row: baseline[row] for row in rows})
@@ -190,7 +190,7 @@ class Trial(ABC):
                     return Performance("is worse in its screening")
             others = [row for row in range(self.episode_count) if row not in rows]
             episodes |= self.run_numbered(fix.robot, others)
-        except (SetupError, EpisodeError) as error:
+        except SetupError as error:
             return Performance(str(error))
         return self.assess(dict(sorted(episodes.items())))
 
@@ -202,21 +202,21 @@ class Trial(ABC):
         remedies = [(mended, fix) for mended, fix in ranked if self.is_remedy(mended, baseline)]
         more = "" if self.info.is_flat else _UNEVEN
         for place, (best, fix) in enumerate(remedies[:_MOST_CONFIRMED]):
-            if self.confirms(fix, episodes):
-                others = remedies[place + 1 :][:_ALSO_NAMED]
-                near = [
-                    f.advice for other, f in others if other.score < _NEARLY_AS_GOOD * best.score
-                ]
-                if near:
-                    more = f" It does nearly as well with {'; or '.join(near)}.{more}"
-                notice = ADAPTER_SUSPECT(problem=baseline.problem, change=fix.advice, more=more)
-                goes_on = not any(episode.ending for episode in episodes.values())
-                break
-        else:
-            if actions.has_zero_pose(self.robot):
-                more += _ZERO_POSE
-            notice = self.unexplained(problem=baseline.problem, tried=len(ranked), more=more)
-            goes_on = not self.is_hopeless(list(episodes.values()))
+            if not self.confirms(fix, episodes):
+                continue
+            others = remedies[place + 1 :][:_ALSO_NAMED]
+            if near := [f.advice for p, f in others if p.score < _NEARLY_AS_GOOD * best.score]:
+                more = f" It does nearly as well with {'; or '.join(near)}.{more}"
+            notice = ADAPTER_SUSPECT(problem=baseline.problem, change=fix.advice, more=more)
+            goes_on = not any(episode.ending for episode in episodes.values())
+            return Finding.of(self.name, notice).replace(passed=goes_on, caution=goes_on)
+        if all(episode.error for episode in episodes.values()):
+            detail = f"Undisturbed, the robot {baseline.problem}."
+            return Finding(name=self.name, passed=False, detail=detail)
+        if actions.has_zero_pose(self.robot):
+            more += _ZERO_POSE
+        notice = self.unexplained(problem=baseline.problem, tried=len(ranked), more=more)
+        goes_on = not self.is_hopeless(list(episodes.values()))
         return Finding.of(self.name, notice).replace(passed=goes_on, caution=goes_on)
 
     def _start_as_default_pose(self) -> Fix:
@@ -226,6 +226,7 @@ class Trial(ABC):
             observation_groups={},
             start=self.robot.start.replace(noise=0.0),
             clip=[],
+            motion=self.robot.motion and self.robot.motion.replace(start_frame=0.0),
         )
         env = undisturbed_env(self.spec.env, robot, self.step_seconds)
         case = Cases.of(usual_inputs(self.runner.simulation.describe(env).input_space, 1))
@@ -238,12 +239,10 @@ class Trial(ABC):
         return Fix(advice, self.robot.replace(default_pose=pose))
 
 
-def describe_ending(episodes: Sequence[Episode]) -> str:
+def describe_ending(episodes: Sequence[Episode], is_timed: bool = True) -> str:
     """Says how and when the soonest of the episodes with an ending failed, as a predicate."""
     first = min((e for e in episodes if e.ending), key=lambda episode: episode.seconds)
-    return f"{ending_verb(first.ending)} after {first.seconds:.1f} s"
-
-
-def ending_verb(ending: str) -> str:
-    """Returns what a robot does that meets an ending."""
-    return {FALL: "falls", DROP: "drops the object"}.get(ending, f"ends in {ending}")
+    if first.error:
+        return f"cannot be simulated ({first.error})"
+    verb = ending_verb(first.ending)
+    return f"{verb} after {first.seconds:.1f} s" if is_timed else verb

@@ -59,11 +59,11 @@ class SuccessTrial(Trial):
         if share > _MOST_FAILURES:
             fault, times = faults.most_common(1)[0]
             if ended := [episode for episode in episodes.values() if episode.ending == fault]:
-                fault = f"{describe_ending(ended)} at the soonest,"
+                fault = describe_ending(ended, is_timed=False)
             problem = f"{fault} in {times} of {count} episodes"
             if times < failures:
                 problem += f", and fails otherwise in {failures - times}"
-        has_success = all(_SUCCEEDS in episode.margins for episode in episodes.values())
+        has_success = any(_SUCCEEDS in episode.margins for episode in episodes.values())
         achievement = self.succeeds if has_success else "lasts to the end"
         summary = f"{achievement} in {count - failures} of {count} episodes"
         return Performance(problem, share / _MOST_FAILURES, share, summary, failures)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.failures import FALL
 from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.robot.preflight.episodes import (
@@ -19,7 +20,6 @@ from policyfuzz_services.robot.preflight.notices import WALKS_BADLY
 from policyfuzz_services.robot.preflight.trial import Performance, Trial, describe_ending
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.terms.commands import has_speed_commands
-from policyfuzz_services.robot.terms.endings import FALL
 from policyfuzz_services.rollout.runner import Runner
 
 _WALK_SECONDS, _SETTLING_SECONDS = 4.0, 1.5
@@ -69,7 +69,7 @@ class WalkingTrial(Trial):
         return any(episode.ending for episode in baseline.values()) or not self._has_dead_zone
 
     def is_hopeless(self, episodes: Sequence[Episode]) -> bool:
-        return any(episode.ending == FALL for episode in episodes)
+        return any(episode.ending == FALL or episode.error for episode in episodes)
 
     def subtle_fixes(self) -> Iterator[Fix]:
         # If no command is a speed, nothing shows that a calmer gait obeys less.

@@ -1,6 +1,7 @@
 """The preflight's trial of a robot that follows a recorded motion."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -21,12 +22,14 @@ from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.tasks.tracking.spec import START_FRAME, MotionSpec
 from policyfuzz_services.rollout.runner import Runner
 
-_WINDOW_SECONDS, _SHORTEST_SECONDS = 5.0, 2.0
+_WINDOW_SECONDS, _SHORTEST_SECONDS, _FINALE_SECONDS = 5.0, 2.0, 1.5
 _STARTS, _FRESH_STARTS = 4, 6
 _SHAKING = "no_shaking"
 _SIGNALS_READ = ("joint_error", "limb_height_error")
 _USUAL_FPS = (30, 50, 60, 120)
-_FAILURE_IN_SCORE = 0.2
+_SHARE_IN_SCORE, _LARGEST_SHARE = 0.2, 2.0
+# Anchors of one trunk move much alike, so the right one gains little.
+_CONVINCING_ANCHOR = 0.93
 # The share of its score that the robot may keep under a fix, from fresh start frames.
 _CONFIRMING = 0.8
 
@@ -50,7 +53,8 @@ class TrackingTrial(Trial):
         end = min(last + self.horizon, self.info.motion_steps)
         last = max(first, end - _SHORTEST_SECONDS / self.step_seconds)
         places = [*np.linspace(0, 1, _STARTS), *(np.arange(_FRESH_STARTS) + 0.3) / _FRESH_STARTS]
-        self._frames = np.round(first + (last - first) * np.array(places))
+        finale = max(0, self.info.motion_steps - _FINALE_SECONDS / self.step_seconds)
+        self._frames = np.round([*(first + (last - first) * np.array(places)), finale])
         self._judged = [FOLLOWS_MOTION, *self.judged([_SHAKING])]
 
     def run(self, robot: RobotSpec, rows: Sequence[int]) -> list[Episode]:
@@ -70,13 +74,14 @@ class TrackingTrial(Trial):
         shares = {row: self._worst_share(episode) for row, episode in episodes.items()}
         failed = [row for row, share in shares.items() if share > 1]
         errors = [sum(e.signals[name].mean() for name in _SIGNALS_READ) for e in episodes.values()]
-        score = float(np.mean(errors)) + _FAILURE_IN_SCORE * len(failed) / len(episodes)
+        capped = np.minimum(list(shares.values()), _LARGEST_SHARE)
+        score = float(np.mean(errors + _SHARE_IN_SCORE * capped))
         problem = ""
         if failed:
             fault = self._describe_fault([episodes[row] for row in failed])
-            problem = f"{fault}, and fails from {self._list_frames(failed)}"
-            if others := [row for row in episodes if row not in failed]:
-                problem += f" but not from {self._list_frames(others)}"
+            problem = f"{fault} (it fails from {self._list_frames(failed)}"
+            others = [row for row in episodes if row not in failed]
+            problem += f", but not from {self._list_frames(others)})" if others else ")"
         joint_error = np.mean([e.signals["joint_error"].mean() for e in episodes.values()])
         summary = (
             f"follows its motion for up to {_WINDOW_SECONDS:g} s from "
@@ -97,6 +102,11 @@ class TrackingTrial(Trial):
     def confirms(self, fix: Fix, baseline: dict[int, Episode]) -> bool:
         """Whether the fix helps from other frames too, since a robot at its limit may be lucky."""
         return self._fresh_score(fix.robot) < _CONFIRMING * self._fresh_baseline_score
+
+    def is_hopeless(self, episodes: Sequence[Episode]) -> bool:
+        """Whether the robot fails at once even near the motion's end, past any hard move."""
+        finale = [len(self._frames) - 1]
+        return super().is_hopeless(episodes) and super().is_hopeless(self.run(self.robot, finale))
 
     def subtle_fixes(self) -> Iterator[Fix]:
         yield from super().subtle_fixes()
@@ -125,13 +135,14 @@ class TrackingTrial(Trial):
 
     def _fresh_score(self, robot: RobotSpec) -> float:
         """Returns the score under the settings `robot`, from frames that chose no fix."""
-        return self.assess(self.run_numbered(robot, range(_STARTS, len(self._frames)))).score
+        return self.assess(self.run_numbered(robot, range(_STARTS, _STARTS + _FRESH_STARTS))).score
 
     def _anchor_fixes(self) -> Iterator[Fix]:
         """Yields fixes that make each body of the trunk the anchor, if the policy observes one."""
         if any(term.term.startswith("motion_anchor") for term in self.robot.terms):
             for body in self.info.trunk_bodies:
-                yield self._motion_fix(f"motion.anchor: {body}", anchor=body)
+                fix = self._motion_fix(f"motion.anchor: {body}", anchor=body)
+                yield replace(fix, convincing=_CONVINCING_ANCHOR)
 
     def _motion_fix(self, advice: str, **changes: object) -> Fix:
         """Returns the fix that changes some keys of the motion."""
