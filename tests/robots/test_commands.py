@@ -38,7 +38,7 @@ def jump():
 
 def write_setup(name, **robot):
     env = {"name": "quadruped", "horizon": "0.8s", "robot": robot, "disturbances": {"shove": SHOVE}}
-    Path(name).write_text(yaml.safe_dump({"env": env, "force": True, "strategy": "random"}))
+    Path(name).write_text(yaml.safe_dump({"env": env, "force": True}))
     return name
 
 
@@ -84,10 +84,16 @@ def test_a_motion_and_the_lack_of_endings_travel_to_a_server(cli, tmp_path_facto
         # First, so that the server can have the motion only from the copied campaign.
         assert cli("replay", "here", server, "--json").json["identical"] == 1
         cli("run", "jump.yaml", "--tests=8", "--out=there", server)
+        study = ("--strategies=random", "--repeats=1", "--tests=4", "--out=study")
+        cli("study", "jump.yaml", *study, server)
         cli("run", write_setup("up.yaml", task="get_up"), "--tests=8", "--out=up", server)
     Path("jump.csv").unlink()
     assert policyfuzz.Campaign("there").summary.digest == policyfuzz.Campaign("here").summary.digest
-    assert cli("replay", "there", "--json").json["identical"] == 1
+    for campaign in (
+        Path("there"),
+        *(file.parent for file in Path("study").rglob("manifest.json")),
+    ):
+        assert cli("replay", campaign, "--json").json["identical"] == 1
     assert CampaignDirectory(Path("up")).manifest.environment.robot.endings == []
     cli("estimate", "up", "--tests=8", "--at-most=0.01", "--junit=up.xml", status=1)
     assert "succeeds" in (junit := Path("up.xml").read_text()) and "crash rule" not in junit

@@ -26,7 +26,7 @@ _RED = np.array([0.9, 0.1, 0.1, 1], np.float32)
 _TILES_SHOWN = 18
 _BOX, _ARROW = mujoco.mjtGeom.mjGEOM_BOX, mujoco.mjtGeom.mjGEOM_ARROW
 _UNTURNED = np.eye(3).ravel()
-_GRID_COLOUR = np.array([0.4, 0.4, 0.4, 1], np.float32)
+_GRID_COLOUR = np.array([0.3, 0.3, 0.3, 1], np.float32)
 _GRID_LINES = 8
 
 
@@ -182,7 +182,7 @@ class DrawnRobot(RobotEpisodes):
         size, strength = self._camera.size, float(np.linalg.norm(vector))
         half = size * (0.9 + 0.5 * min(strength, 1.5)) * vector / strength
         # Above a trunk or an object, which would hide it.
-        lift = 0.4 * size if body in (self.robot.trunk, self.robot.object) else 0.0
+        lift = size * {self.robot.trunk: 0.4, self.robot.object: 0.8}.get(body, 0)
         middle = self._canvas.data.xipos[body] + np.array([0, 0, lift])
         geom = _add_geom(scene, _ARROW, np.zeros(3), np.zeros(3), _RED)
         # MuJoCo draws an arrow half as long as it is told.

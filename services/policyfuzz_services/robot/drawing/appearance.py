@@ -13,18 +13,19 @@ _SHOWN_GROUPS = 3
 _SKY = (0.74, 0.81, 0.89, 1.0)
 _ROBOT, _OBJECT, _SURROUNDINGS = (0.2, 0.3, 0.48, 1), (0.7, 0.38, 0.1, 1), (0.58, 0.58, 0.56, 1)
 _MUJOCO_GREY = (0.5, 0.5, 0.5, 1)
-_LEAST_AMBIENT, _LEAST_DIFFUSE = 0.3, 0.55
+_AMBIENT_ALONE, _AMBIENT_BESIDE_SPOTS, _DIFFUSE = 0.75, 0.4, 0.7
 
 
 def make_readable(model: Any, robot_root: int) -> None:
     """Lights a model, and shows the collision geoms of the bodies that have no others."""
     model.vis.global_.fovy = FIELD_OF_VIEW
     headlight = model.vis.headlight
-    headlight.ambient = np.maximum(headlight.ambient, _LEAST_AMBIENT)
-    # A spotlight leaves the surroundings dark.
+    # A spotlight leaves the surroundings dark, so only a directional light is enough.
     is_directional = model.light_type == mujoco.mjtLightType.mjLIGHT_DIRECTIONAL.value
     if not (model.light_active & is_directional).any():
-        headlight.diffuse = np.maximum(headlight.diffuse, _LEAST_DIFFUSE)
+        ambient = _AMBIENT_BESIDE_SPOTS if model.light_active.any() else _AMBIENT_ALONE
+        headlight.ambient = np.maximum(headlight.ambient, ambient)
+        headlight.diffuse = np.maximum(headlight.diffuse, _DIFFUSE)
         headlight.active = True
     # MuJoCo fills the background with the colour of the fog, which is put far away.
     model.vis.rgba.fog = _SKY
