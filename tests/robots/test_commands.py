@@ -84,7 +84,7 @@ def test_a_motion_and_the_lack_of_endings_travel_to_a_server(cli, tmp_path_facto
         # First, so that the server can have the motion only from the copied campaign.
         assert cli("replay", "here", server, "--json").json["identical"] == 1
         cli("run", "jump.yaml", "--tests=8", "--out=there", server)
-        study = ("--strategies=random", "--repeats=1", "--tests=4", "--out=study")
+        study = ("--strategies=mdpfuzz", "--repeats=1", "--tests=4", "--out=study")
         cli("study", "jump.yaml", *study, server)
         cli("run", write_setup("up.yaml", task="get_up"), "--tests=8", "--out=up", server)
     Path("jump.csv").unlink()
