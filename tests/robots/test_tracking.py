@@ -148,6 +148,24 @@ def test_a_moment_at_the_motions_end_is_not_judged_as_a_mean(stool):
     assert not stool.crashed
 
 
+@pytest.mark.parametrize(("last_step", "shakes"), [(30, False), (90, True)])
+def test_a_jolt_is_not_shaking_but_a_second_of_it_is(stool, last_step, shakes):
+    def jolts(step):
+        return 0.5 * np.sin(2 * np.pi * 12 * STEP * step) * (10 < step < last_step)
+
+    stool.run(
+        FLOATING, action=jolts, requirements=None, steps=100, **following(stool, motion(height=1))
+    )
+    assert (stool.extras["margin_no_shaking"] < 0) == shakes
+
+
+def test_a_joint_may_rest_at_its_limit_only_if_the_motion_does(stool):
+    limited = scene().replace('armature=".02"', 'armature=".02" range="-30 30"')
+    for swing, is_required in ((0.05, True), (0.1, False)):
+        env = stool.env(limited, requirements=None, **following(stool, motion(swing=swing)))
+        assert ("off_joint_limits" in stool.simulation.describe(env).requirements) == is_required
+
+
 def test_lying_down_is_no_fall_if_the_motion_does_it(stool):
     on_its_back = motion(height=0.03, base_quaternions=np.tile([0, 1.0, 0, 0], (101, 1)))
     stool.run(scene(), requirements=None, **following(stool, on_its_back))

@@ -156,7 +156,7 @@ environment = _combine(
         help="mountain-car, bipedal-walker, quadruped, carla, a Gymnasium id or module:factory.  "
         "[default: that of an RL Zoo agent]",
     ),
-    click.option("--scene", metavar="FILE", help="A robot's MJCF file, in place of the file's."),
+    click.option("--scene", metavar="FILE", help="A robot's MJCF or URDF, in place of the file's."),
     click.option("--statistics", metavar="FILE|none", help="The agent's vecnormalize.pkl."),
     click.option(
         "--horizon", metavar="STEPS", help="The most steps in an episode, or a time such as 6s."

@@ -92,7 +92,10 @@ def _difference(own: Motion, followed: Motion, spec: MotionSpec, robot: RobotInf
         zip(map(name_stem, own.joints or robot.joints), own.joint_angles.T, strict=False)
     )
     frames, errors = np.arange(min(steps, own_steps)), {}
-    for name, column in zip(spec.joints or followed.joints or robot.joints, angles.T, strict=False):
+    unnamed = robot.joints
+    if followed.is_in_scene_order:
+        unnamed = [name for _, name in sorted(zip(robot.joint_ids, robot.joints, strict=True))]
+    for name, column in zip(spec.joints or followed.joints or unnamed, angles.T, strict=False):
         if name_stem(name) in own_columns:
             resampled = np.interp(frames * stride, np.arange(len(column)), column)
             gaps = resampled - own_columns[name_stem(name)][frames]

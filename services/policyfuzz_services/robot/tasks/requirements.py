@@ -21,6 +21,9 @@ class DefaultRequirements:
         """Writes the formulas for the horizon of `spec`, which is in steps."""
         assert spec.horizon
         self.step_seconds, self.horizon, self._spec = float(robot.step_seconds), spec.horizon, spec
+        # The longer a step, the more of a gait looks like a jump from one step to the next.
+        self._widening = max(1, self.step_seconds / _USUAL_STEP_SECONDS)
+        self.shaking_limit = _SHAKING_LIMIT * self._widening
         self.requirements: dict[str, str] = {}
         self.signals: dict[str, str] = {}
         """The signals that the formulas name, beside the robot's own."""
@@ -66,11 +69,9 @@ class DefaultRequirements:
         """Formats a number of steps as a time in a formula, such as "0.5s"."""
         return f"{steps * self.step_seconds:.8g}s"
 
-    def no_vibration_formula(self) -> str:
-        """Returns the formula that bounds the joints' shaking and chatter."""
-        # The longer a step, the more of a gait looks like a jump from one step to the next.
-        widening = max(1, self.step_seconds / _USUAL_STEP_SECONDS)
-        shaking, chatter = _SHAKING_LIMIT * widening, _CHATTER_LIMIT * widening
+    def no_vibration_formula(self, burst_factor: float = 1) -> str:
+        """Returns the formula that bounds the joints' chatter, and any burst of shaking."""
+        shaking, chatter = burst_factor * self.shaking_limit, _CHATTER_LIMIT * self._widening
         return f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1)"
 
     def _action_rate_formula(self) -> str:

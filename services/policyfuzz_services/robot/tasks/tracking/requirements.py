@@ -17,6 +17,9 @@ from policyfuzz_services.robot.tasks.tracking.terms import uprightness
 _HEIGHT_LIMIT, _GRAVITY_LIMIT = 0.25, 0.8
 # These bound means over a second, and catch a robot that keeps its height and does something else.
 _JOINT_LIMIT, _ORIENTATION_LIMIT, _AVERAGING_SECONDS = 0.35, 1.0, 1.0
+# A take-off or a landing jolts the joints for a moment, which is not yet shaking.
+_BURST_FACTOR = 2
+_USUAL_SHARE_AT_LIMITS = 0.1
 
 
 class TrackingRequirements(DefaultRequirements):
@@ -34,7 +37,12 @@ class TrackingRequirements(DefaultRequirements):
         speeds = reference.qvel[:, robot.velocities]
         fastest = np.sqrt(self._running_means((speeds**2).mean(axis=1)).max())
         rate = self._always_in_windows("rms", "action_rate", round(ACTION_RATE_LIMIT + fastest, 1))
-        self.add("no_shaking", f"{self.no_vibration_formula()} and {rate}")
+        shaking = self._always_in_windows("mean", "joint_shaking", round(self.shaking_limit, 2))
+        self.add(
+            "no_shaking", f"{self.no_vibration_formula(_BURST_FACTOR)} and {shaking} and {rate}"
+        )
+        if self._share_beyond_limits() > _USUAL_SHARE_AT_LIMITS:
+            self.withdraw("off_joint_limits")
         # First, since a triage files a failure under the first requirement that it breaks.
         self.requirements = {FOLLOWS_MOTION: self._follows_motion_formula()} | self.requirements
         if self.is_default(FOLLOWS_MOTION) and self._passes_standing_still():
@@ -61,6 +69,16 @@ class TrackingRequirements(DefaultRequirements):
         latest = (len(self._reference) - 0.5 - self._window) * self.step_seconds
         value = f"{average}[0, {self.format_time(self._window)}]({signal})"
         return f"always[0, {last_start}]((motion_time < {latest:.8g}) * {value} / {limit:g} < 1)"
+
+    def _share_beyond_limits(self) -> float:
+        """Returns the share of the frames in which the motion itself has a joint at its limit."""
+        model, joints = self._robot.model, self._robot.joints
+        angles, (lows, highs) = (
+            self._reference.qpos[:, self._robot.positions],
+            model.jnt_range[joints].T,
+        )
+        is_beyond = ((angles <= lows) | (angles >= highs)) & model.jnt_limited[joints].astype(bool)
+        return float(is_beyond.any(axis=1).mean())
 
     def _running_means(self, values: Array) -> Array:
         """Returns the means of values for each frame over all whole windows."""
