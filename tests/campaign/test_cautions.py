@@ -7,7 +7,7 @@ import pytest
 
 import policyfuzz
 from policyfuzz_services.agent.conversion.convert import function_bundle
-from policyfuzz_services.campaign import preflight
+from policyfuzz_services.campaign import baselines
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -20,7 +20,7 @@ CLIFF = {"start": {"range": [0.5, 1], "option": "start"}}
 
 @pytest.fixture(autouse=True)
 def few_cases(monkeypatch):
-    monkeypatch.setattr(preflight, "_THOROUGH_CASES", 10)
+    monkeypatch.setattr(baselines, "_THOROUGH_CASES", 10)
 
 
 def steering(services):

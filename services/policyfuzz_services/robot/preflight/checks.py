@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
-from policyfuzz_services.domain.failures import ending_verb
 from policyfuzz_services.domain.summary import Finding, Manifest
 from policyfuzz_services.robot.preflight.trial import Trial
 from policyfuzz_services.robot.quadruped import robot_settings
@@ -38,10 +37,9 @@ def check_adapter(
     return [trial.finding(progress)]
 
 
-def describe_failing(info: EnvironmentInfo) -> str:
-    """Returns what an agent does that meets the crash rule, such as "falls"; by default "fails"."""
-    endings = info.robot.endings if info.robot else []
-    return " or ".join(map(ending_verb, endings)) or "fails"
+def named_endings(info: EnvironmentInfo) -> list[str] | None:
+    """Returns the endings that make up a robot's crash rule; None for another environment."""
+    return info.robot.endings if info.robot else None
 
 
 def describe_term_sizes(manifest: Manifest) -> str:
