@@ -76,7 +76,7 @@ def seems_repeatable(
     alone, early = env.replace(one_at_a_time=True), _stopping_after(_FIRST_STEPS)
     together = runner.rollout(env, policy, cases, **early)
     singly = runner.rollout(alone, policy, cases[::-1], **early)[::-1]
-    longest = results.steps.argmax(keepdims=True)
+    longest = results.steps.argmax(axis=0, keepdims=True)
     return bool(
         same_episodes(together, singly).all()
         and not together.has(Flag.RAN_ALONE).any()
