@@ -51,10 +51,7 @@ class Ground:
         mujoco.mj_kinematics(model, self._data)
         static, (moving, other) = contacts.is_ground(model), contacts.all_pairs(model)
         if not static.any():
-            raise SetupError(
-                "The scene has no ground; name the file that includes the robot and adds a floor, "
-                "often scene.xml."
-            )
+            raise SetupError("The scene has no ground; set robot.floor to true.")
         on_ground = static[other] & (model.body_rootid[model.geom_bodyid[moving]] == base)
         if not on_ground.any():
             raise SetupError("No geom of the robot collides with the ground.")
