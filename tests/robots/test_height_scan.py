@@ -68,9 +68,7 @@ def stairs(height, count, distance, depth):
 
 
 def scans_and_poses(stool, text, disturbances=SLIDE, steps=15, start=None, **keys):
-    seen = stool.run(
-        text, disturbances, observation=[QPOS, SCAN | keys], steps=steps, start=start or {}
-    )
+    seen = stool.run(text, disturbances, observation=[QPOS, SCAN | keys], steps=steps, start=start)
     return seen[:, 11:], seen[:, :7]
 
 

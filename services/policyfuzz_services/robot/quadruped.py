@@ -30,6 +30,15 @@ SETTINGS: dict[str, Any] = {
         {"term": "phase", "period": "0.4s"},
     ],
 }
+STAIRS_SCAN: dict[str, Any] = {
+    "term": "height_scan",
+    "size": [0.8, 0.2],
+    "centre": [0.1, 0],
+    "offset": 0.24,
+    "clip": 0.3,
+    "scale": 10,
+}
+"""The term that follows the others in the observation of the agent `quadruped-stairs-ppo`."""
 DISTURBANCES: dict[str, Any] = {
     "shove": {
         "kind": "kick",

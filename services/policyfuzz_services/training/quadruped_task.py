@@ -12,9 +12,9 @@ from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.environment import RobotEnvironment
-from policyfuzz_services.robot.quadruped import SETTINGS
+from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.scene.packing import pack_scene
-from policyfuzz_services.robot.spec import QUADRUPED, RobotSpec
+from policyfuzz_services.robot.spec import QUADRUPED
 from policyfuzz_services.robot.terms.signals import speed_error
 from policyfuzz_services.runtime import quadruped
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -33,8 +33,10 @@ class QuadrupedTask(VecEnv):
     All robots start together. One that has fallen earns nothing until they all start again.
     """
 
+    env = EnvironmentSpec(name=QUADRUPED)
+
     def __init__(self, count: int, seed: int) -> None:
-        env, robot = EnvironmentSpec(name=QUADRUPED), RobotSpec.model_validate(SETTINGS)
+        env, robot = self.env, robot_settings(self.env)
         self._environment = RobotEnvironment(env, robot, pack_scene(quadruped.SCENE), CodeAccess())
         self._rng, self._rows = np.random.default_rng(seed), np.arange(count)
         spaces = self._environment.info.spaces
@@ -47,11 +49,8 @@ class QuadrupedTask(VecEnv):
     def reset(self) -> Array:
         """Starts all robots anew with random commands and physics, and returns the observations."""
         rng, count = self._rng, self.num_envs
-        inputs = self._environment.sample(count, rng) * (rng.random((count, 3)) < 0.85)
-        cases = Cases.of(inputs, rng.integers(2**31, size=count))
-        prepared: list[Physics] = []
-        self._robots = self._environment.start_with_physics(cases, prepared.append)
-        (self._physics,) = prepared
+        cases = Cases.of(self._draw_commands(), rng.integers(2**31, size=count))
+        self._robots = self._environment.start_with_physics(cases, self._prepare)
         frictions, loads = rng.uniform((0.3, -1), (1.2, 2), (count, 2)).T
         self._physics.change_friction(lambda _: frictions, ())
         self._physics.change_mass(None, loads, 1, (0, 0, 0))
@@ -84,13 +83,26 @@ class QuadrupedTask(VecEnv):
             return self.reset(), rewards, np.ones(len(rows), dtype=bool), infos
         return observations, rewards, self._fallen.copy(), infos
 
+    def _draw_commands(self) -> Array:
+        """Returns random commands for all robots, some of them 0."""
+        count, rng = self.num_envs, self._rng
+        return np.asarray(self._environment.sample(count, rng) * (rng.random((count, 3)) < 0.85))
+
+    def _prepare(self, physics: Physics) -> None:
+        """Keeps the robots' physics, before the reset."""
+        self._physics = physics
+
+    def _gait_angles(self, swing: Array) -> Array:
+        """Returns the rewarded angles of each leg, given how far it is into its swing."""
+        return np.asarray(swing[..., None] * _LIFT)
+
     def _rewards(self) -> Array:
         """Returns each robot's reward for following its command in a trot, less its penalties."""
         state = self._robots.batch.state
         turn_error = state.angular_velocity[:, 2] - state.command[:, 2]
         phases = state.time[:, None] / _GAIT_PERIOD + _LEG_PHASES
         swing = np.maximum(np.sin(2 * np.pi * phases), 0)
-        off_gait = state.joint_positions.reshape(-1, 4, 3) - swing[..., None] * _LIFT
+        off_gait = state.joint_positions.reshape(-1, 4, 3) - self._gait_angles(swing)
         bonuses = (
             np.exp(-(speed_error.function(state) ** 2) / 0.15)
             + 0.5 * np.exp(-(turn_error**2) / 0.25)

@@ -1,13 +1,14 @@
 """How each bundled agent is trained, and which of its checkpoints is kept."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import gymnasium
 
 from policyfuzz_services.jobs.repair.practice import PracticeSettings
+from policyfuzz_services.robot.quadruped import SETTINGS, STAIRS_SCAN
 from policyfuzz_services.training.walker_task import RacingWalker, forward_speeds, gentle_walker
 
 
@@ -48,7 +49,9 @@ class Recipe:
     algorithm: str
     seed: int
     stages: tuple[Stage | PolicyGradientStage, ...]
-    # The bundled agent from which policy gradient stages begin.
+    # The other keys of the environment in which checkpoints are tried.
+    env: Mapping[str, Any] = field(default_factory=dict)
+    # The bundled agent with which the first stage begins. Added observations get zero weights.
     start: str | None = None
     normalize: bool = False
     # An agent under test should fail now and then, so the checkpoint is chosen by its failure rate.
@@ -129,7 +132,7 @@ def _speed_stage(
 
 def _make_quadruped_task(count: int, seed: int) -> Any:
     """Returns the vector environment of `count` quadrupeds."""
-    # Imported late, since only this recipe needs MuJoCo.
+    # Imported late, since only the quadruped's recipes need MuJoCo.
     from policyfuzz_services.training.quadruped_task import QuadrupedTask
 
     return QuadrupedTask(count, seed)
@@ -154,6 +157,19 @@ def _quadruped_stage(until: int, learning_rate: float) -> Stage:
     )
 
 
+def _make_stairs_task(count: int, seed: int) -> Any:
+    """Returns the vector environment of `count` quadrupeds on stairs."""
+    from policyfuzz_services.training.stairs_task import StairsTask
+
+    return StairsTask(count, seed)
+
+
+def _stairs_stage(until: int, learning_rate: float) -> Stage:
+    """Returns a PPO stage in which the quadruped learns to climb stairs that it scans."""
+    stage = _quadruped_stage(until, learning_rate)
+    return replace(stage, make_env=partial(_make_stairs_task), checkpoint_every=256_000)
+
+
 _walker_recipe = partial(Recipe, benchmark="bipedal-walker", trials=250, averaged=5)
 
 
@@ -165,6 +181,28 @@ RECIPES = {
         stages=(_quadruped_stage(3_072_000, 1e-3), _quadruped_stage(4_608_000, 3e-4)),
         target_failure_rate=0.0,
         accepted_failure_rates=(0.0, 0.0),
+        candidates=2,
+        trials=100,
+    ),
+    "quadruped-stairs-ppo": Recipe(
+        benchmark="quadruped",
+        env={
+            "robot": {
+                "observation": [*SETTINGS["observation"], STAIRS_SCAN],
+                "command": {"forward": {"range": [0.4, 0.7]}},
+            },
+            "disturbances": {"stairs": {"kind": "steps", "height": {"range": [-0.06, 0.06]}}},
+        },
+        algorithm="PPO",
+        seed=0,
+        start="quadruped-ppo",
+        stages=(
+            _stairs_stage(1_024_000, 1e-3),
+            _stairs_stage(3_584_000, 7e-4),
+            _stairs_stage(4_608_000, 2e-4),
+        ),
+        target_failure_rate=0.0,
+        accepted_failure_rates=(0.0, 0.2),
         candidates=2,
         trials=100,
     ),

@@ -101,7 +101,7 @@ def _measure(
     measured = {}
     with Runner(backends.simulation, backends.workers) as runner:
         for name, vary in (("env_seed_0", False), ("env_seed_vary", True)):
-            env = EnvironmentSpec(name=recipe.benchmark)
+            env = EnvironmentSpec(name=recipe.benchmark, **recipe.env)
             spec = CampaignSettings(env=env, seed=seed, vary_env_seed=vary)
             batches = draw_distinct_cases(runner.simulation, spec, count)
             results = Results.concatenate([runner.run(env, policy, cases) for cases in batches])

@@ -91,7 +91,7 @@ def _run_policy_gradient_stage(
         seeded_torch(recipe.seed + start),
     ):
         agent = PolicySpec(policy=backends.metrics.put_policy(bundle.to_bytes()))
-        env = EnvironmentSpec(name=recipe.benchmark)
+        env = EnvironmentSpec(name=recipe.benchmark, **recipe.env)
         spec = CampaignSpec(
             env=env, agent=agent, validator=agent, strategy="random", vary_env_seed=True
         )
@@ -145,7 +145,21 @@ def _create_model(recipe: Recipe, stage: Stage, checkpoint: Path | None) -> Any:
         return algorithm.load(checkpoint / "model.zip", env, "cpu", custom_objects=changes)
     if recipe.normalize:
         env = VecNormalize(env, gamma=settings["gamma"])
-    return algorithm("MlpPolicy", env, seed=recipe.seed, device="cpu", **settings)
+    model = algorithm("MlpPolicy", env, seed=recipe.seed, device="cpu", **settings)
+    if recipe.start:
+        _copy_weights(Bundle.from_bytes(bundled_agents()[recipe.start].read_bytes()), model.policy)
+    return model
+
+
+def _copy_weights(bundle: Bundle, policy: torch.nn.Module) -> None:
+    """Makes a new policy act as the bundle does, with zero weights on any further observations.
+
+    The policy keeps its own exploration noise, since training has worn the bundle's down.
+    """
+    for name, tensor in policy.state_dict().items():
+        if name != "log_std":
+            weights = torch.tensor(bundle.arrays[f"weights/{name}"])
+            tensor.zero_()[..., : weights.shape[-1]] = weights
 
 
 class _StageCallback(BaseCallback):
