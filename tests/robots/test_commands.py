@@ -1,6 +1,6 @@
 """The commands name each task's failures, embedded and on a server, and videos draw each task."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import mujoco
@@ -9,17 +9,21 @@ import pytest
 import yaml
 
 import policyfuzz
+from policyfuzz_services.domain.errors import UnavailableError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.jobs.replay import plots
 from policyfuzz_services.jobs.triage.plots import ModePictures
+from policyfuzz_services.metrics.queries.wire import RemoteQueries
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.reporting.subject_text import untested_section
 from policyfuzz_services.robot import drawing
 from policyfuzz_services.robot.tasks.tracking.motion import Motion
+from policyfuzz_services.runtime.rpc.channels import Connection
 from policyfuzz_services.wiring.dashboard import folder_site
 from tests.dashboard.support import Visitor
 from tests.support.stack import Stack
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -76,11 +80,18 @@ def test_a_motion_with_two_endings_is_reported_by_its_names_and_times(cli, monke
         assert "Failures along the motion" in visitor.read("/rate/c")
 
 
+def reaches_its_store(stack):
+    """Whether the campaign service has connected to the store, which may have started after it."""
+    with closing(Connection("campaign", stack.server)) as connection, suppress(UnavailableError):
+        return RemoteQueries(connection).listing() == []
+
+
 @pytest.mark.slow
 def test_a_motion_and_the_lack_of_endings_travel_to_a_server(cli, tmp_path_factory):
     cli("run", tracking_setup(), "--tests=8", "--out=here")
     with Stack(tmp_path_factory.mktemp("stack"), workers=1) as stack:
         server = f"--server={stack.server}"
+        until(lambda: reaches_its_store(stack))
         # First, so that the server can have the motion only from the copied campaign.
         assert cli("replay", "here", server, "--json").json["identical"] == 1
         cli("run", "jump.yaml", "--tests=8", "--out=there", server)
@@ -113,6 +124,13 @@ def test_a_hand_drops_its_object_and_is_not_tested_on_slopes(cli, robots):
     assert "drops the object: 4" in ran.stdout
     untested = " ".join(untested_section(CampaignDirectory(Path("c")).manifest).blocks[0])
     assert "friction" in untested and "slopes" not in untested and "command" not in untested
+
+
+def test_a_task_in_which_nothing_can_fail_passes_no_gate(local):
+    for requirements, codes in (({}, ["nothing-can-fail"]), (None, [])):
+        env = EnvironmentSpec(name="quadruped", robot={"task": "get_up"}, requirements=requirements)
+        findings = local.simulation.environment(env).examine(afterwards=False)
+        assert [f.notice.code for f in findings if f.notice and f.notice.is_blocking] == codes
 
 
 class ShapesCanvas(drawing.Canvas):

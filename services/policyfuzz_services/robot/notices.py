@@ -101,6 +101,13 @@ NO_COMMAND_JUDGED = NoticeKind(
     "stands still would pass.",
     "Name speeds forward, sideways and turn, or add a requirement that reads NAME_command.",
 )
+NOTHING_CAN_FAIL = NoticeKind(
+    "nothing-can-fail",
+    "blocks-pass",
+    "A robot has no ending and no requirement",
+    "The task has no ending and no requirement, so every policy would pass.",
+    "Keep one of the default requirements, or declare a requirement or an ending.",
+)
 SUCCESS_UNDECLARED = NoticeKind(
     "success-undeclared",
     "blocks-pass",

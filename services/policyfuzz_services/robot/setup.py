@@ -9,6 +9,7 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction
+from policyfuzz_services.robot.notices import NOTHING_CAN_FAIL
 from policyfuzz_services.robot.physics.kinds import needs_terrain
 from policyfuzz_services.robot.scene.compiling import compile_scene
 from policyfuzz_services.robot.scene.contacts import ContactCounters
@@ -79,6 +80,8 @@ class RobotSetup:
         self.endings = self._collect_endings()
         self._readers = self._collect_readers()
         self.notices = [*self.robot.notices, *self.task.notices, *self.requirements.notices]
+        if not (self.endings or self.requirements.in_force):
+            self.notices.append(NOTHING_CAN_FAIL())
         if has_terrain:
             self.notices += buried_tile_notices(self.robot.ground, self.robot.stance)
 
