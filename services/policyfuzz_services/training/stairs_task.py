@@ -5,6 +5,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.robot.physics.disturbances import RobotPhysics
 from policyfuzz_services.robot.quadruped import SETTINGS, STAIRS_SCAN
 from policyfuzz_services.robot.spec import QUADRUPED
 from policyfuzz_services.robot.terms.height_scan import height_scan
@@ -23,11 +24,13 @@ _PROBES = [(hip + x, y) for hip in (0.15, -0.15) for y in (0.1, -0.1) for x in (
 class StairsTask(QuadrupedTask):
     """Quadrupeds of which most walk onto stairs. The others roam on flat or rough ground."""
 
-    env = EnvironmentSpec(
-        name=QUADRUPED,
-        robot={"observation": [*SETTINGS["observation"], STAIRS_SCAN]},
-        # This only gives the scene its tiles; `_prepare` lays each robot's terrain.
-        disturbances={"stairs": {"kind": "steps", "height": 0}},
+    env = EnvironmentSpec.model_validate(
+        {
+            "name": QUADRUPED,
+            "robot": {"observation": [*SETTINGS["observation"], STAIRS_SCAN]},
+            # This only gives the scene its tiles; `_prepare` lays each robot's terrain.
+            "disturbances": {"stairs": {"kind": "steps", "height": 0}},
+        }
     )
 
     @property
@@ -43,6 +46,7 @@ class StairsTask(QuadrupedTask):
 
     def _prepare(self, physics: Physics) -> None:
         """Lays each robot's stairs or bumps."""
+        assert isinstance(physics, RobotPhysics)
         rng = self._rng
         for row in range(self._climbers):
             rise = rng.uniform(*_STEP_HEIGHTS) * (-1 if rng.random() < _DOWNWARD_SHARE else 1)

@@ -54,7 +54,8 @@ def height_scan(
     if yaw == "heading":
         angles = np.arctan2(2 * (i * j + w * k), 1 - 2 * (j * j + k * k))
     else:
-        angles = 2 * np.arctan2(k, w)
+        # The rotation about z that is left when x and y of the quaternion are dropped.
+        angles = np.arctan2(2 * w * k, w * w - k * k)
     cos, sin, zero = np.cos(angles), np.sin(angles), np.zeros(len(angles))
     ahead, left = np.column_stack([cos, sin, zero]), np.column_stack([-sin, cos, zero])
     position, up = pose.position, np.column_stack([zero, zero, zero + 1])
