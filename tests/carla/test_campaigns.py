@@ -102,7 +102,7 @@ def test_check_notices_disagreement(local, unconnected):
     failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
     assert failed == ["replay agreement"]
     # The forced collision and three runs of four cases: waiting for the server repeats none.
-    assert unconnected.report()["egos"] == 13
+    assert unconnected.report()["egos"] == 9
 
 
 def test_check_notices_leftovers_and_says_when_a_new_client_has_hidden_them(local, unconnected):

@@ -35,7 +35,7 @@ NOTHING_VARIES = NoticeKind(
     "blocks-pass",
     "All of a robot's episodes are the same",
     "Nothing varies, so all episodes are the same.",
-    "Give a command a range.",
+    "Give a range to a command, a start or a disturbance.",
 )
 RAN_ALONE = NoticeKind(
     "ran-alone",
