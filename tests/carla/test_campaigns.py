@@ -101,7 +101,7 @@ def test_check_notices_disagreement(local, unconnected):
     unconnected.inject(collide=(9, 2), spare_episodes=1)
     failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
     assert failed == ["replay agreement"]
-    # The forced collision and three runs of four cases: waiting for the server repeats none.
+    # The forced collision and two runs of four cases: waiting for the server repeats none.
     assert unconnected.report()["egos"] == 9
 
 
