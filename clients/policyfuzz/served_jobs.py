@@ -18,11 +18,10 @@ from policyfuzz_services.domain.services import Campaigns, FileChunk
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.declaration import ANY_FOLDER, OUTPUT, JobParameters, input_folder
 from policyfuzz_services.jobs.registry import JOBS, JobSpec
-from policyfuzz_services.jobs.request import Request
+from policyfuzz_services.jobs.request import Request, upload_environment_files
 from policyfuzz_services.jobs.service import Jobs
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.store import transfer
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.job_results import (
     REPORT,
     RESULT_FOLDERS,
@@ -111,7 +110,7 @@ class ServedJobs:
     def manifest(self, campaign: str) -> Manifest:
         """Returns the manifest of a local campaign, or else of the server's with that id."""
         if _is_local_input(campaign):
-            return CampaignDirectory(Path(campaign)).manifest
+            return upload_environment_files(campaign, self)
         return self._jobs.manifest(campaign)
 
     def submit(self, request: Request, name: str | None = None) -> tuple[JobSummary, LocalPaths]:

@@ -20,7 +20,9 @@ from policyfuzz_services.reporting.subject_text import untested_section
 from policyfuzz_services.robot import drawing
 from policyfuzz_services.robot.tasks.tracking.motion import Motion
 from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.wiring.dashboard import folder_site
+from policyfuzz_services.wiring.embedded import EmbeddedJobs
 from tests.dashboard.support import Visitor
 from tests.support.stack import Stack
 from tests.support.waiting import until
@@ -122,6 +124,9 @@ def test_a_hand_drops_its_object_and_is_not_tested_on_slopes(cli, robots):
     files = (f"--scene={hand / 'scene.xml'}", f"--agent={hand / 'policy.onnx'}")
     ran = cli("run", "hand.yaml", *files, "--tests=4", "--force", "--out=c")
     assert "drops the object: 4" in ran.stdout
+    # A new agent is converted for the campaign's robot, whose scene is only in the campaign.
+    with closing(EmbeddedJobs(CodeAccess(False), workers=1)) as host:
+        assert host.describe(host.manifest("c").spec.env).robot.endings == ["drop"]
     untested = " ".join(untested_section(CampaignDirectory(Path("c")).manifest).blocks[0])
     assert "friction" in untested and "slopes" not in untested and "command" not in untested
 

@@ -244,3 +244,11 @@ def test_bad_input_is_refused(cli, car, arguments, message):
     ran = cli("regress", "copy", "--agent=mountain-car-dqn", *QUICK, *arguments, status=2)
     assert message in ran.stderr
     assert not Path("j.xml").exists()
+
+
+def test_a_file_gives_the_new_agent_its_keys_and_nothing_else(cli, windy):
+    options = ("--cases=100", "--passes=0", "--trust-code", "--json")
+    Path("new.yaml").write_text(f"agent: {{source: '{named('steady')}'}}")
+    assert cli("regress", windy, "--agent=new.yaml", *options).json["paired"]["broken"] == 0
+    Path("new.yaml").write_text(f"{{agent: '{named('steady')}', env: {{horizon: 2}}}}")
+    assert "`env`" in cli("regress", windy, "--agent=new.yaml", *options, status=2).stderr

@@ -32,7 +32,21 @@ class Host(Protocol):
         """Returns an environment's spaces and inputs."""
 
     def manifest(self, campaign: str) -> Manifest:
-        """Returns the manifest of the campaign in a folder, or with an id on the server."""
+        """Returns the manifest of the campaign in a folder, or with an id on the server.
+
+        The host can describe the campaign's environment from then on.
+        """
+
+
+def upload_environment_files(folder: str, host: Host) -> Manifest:
+    """Uploads a local campaign's scene and motion, if it has any, and returns its manifest."""
+    # Late, since Arrow is slow to import.
+    from policyfuzz_services.metrics.store.directory import CampaignDirectory
+
+    directory = CampaignDirectory(Path(folder))
+    for stored in directory.manifest.spec.env.stored_files:
+        host.upload(directory.policies.get_policy(stored))
+    return directory.manifest
 
 
 @dataclass(frozen=True)

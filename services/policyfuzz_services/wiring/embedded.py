@@ -17,9 +17,9 @@ from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.fuzzer.service import LocalFuzzer
 from policyfuzz_services.jobs.context import run_job
 from policyfuzz_services.jobs.registry import JobSpec
+from policyfuzz_services.jobs.request import upload_environment_files
 from policyfuzz_services.jobs.summary import JobProgress
 from policyfuzz_services.metrics.service import LocalMetrics
-from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.metrics.store.policies import PolicyFolder
 from policyfuzz_services.runtime.files import scratch_folder
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -93,7 +93,7 @@ class EmbeddedJobs:
 
     def manifest(self, campaign: str) -> Manifest:
         """Returns the manifest of the campaign in the folder `campaign`."""
-        return CampaignDirectory(Path(campaign)).manifest
+        return upload_environment_files(campaign, self)
 
     def run(self, spec: JobSpec, listener: Callable[[JobProgress], None]) -> Any:
         """Runs a job to its end, gives its progress to `listener`, and returns its result."""

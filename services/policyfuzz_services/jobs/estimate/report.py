@@ -35,7 +35,9 @@ def format_estimate(estimate: Estimate) -> list[str]:
         lines.append(f"The requirement {name} is broken in {count:,}{rate}.")
     lines += motion_sentences(estimate_motion(estimate))
     for name, span in list(estimate.failing_inputs.items())[:_MAX_SPANS]:
-        lines.append(f"The failures have {name} from {span.low:.4g} to {span.high:.4g}.")
+        low, high = f"{span.low:.4g}", f"{span.high:.4g}"
+        values = f"at {low}" if low == high else f"from {low} to {high}"
+        lines.append(f"The failures have {name} {values}.")
     if estimate.likeliest:
         lines.append("The likeliest failing cases:")
         lines += [f"  {_case_failures(case, words)}: {case.text}" for case in estimate.likeliest]

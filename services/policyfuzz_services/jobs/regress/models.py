@@ -38,7 +38,7 @@ class RegressArguments(Options):
     """What users say about the two agents, from which the spec's `agent` is converted."""
 
     agent: Annotated[object, Option("SOURCE", python="positional")]
-    """The new agent, as for run."""
+    """The new agent, as for run; or a .yaml file with only `agent`, to give it `encoders`."""
     statistics: Annotated[Path | str | None, Option("FILE")] = None
     """The new agent's vecnormalize.pkl."""
     old_agent: Annotated[object, Option(command=None)] = None

@@ -1,5 +1,6 @@
 """Builds the request of a regression gate, which converts the new agent on the user's side."""
 
+from pathlib import Path
 from typing import Any
 
 from policyfuzz_services.agent.conversion.target_environment import WRAPPER_CHECK
@@ -8,7 +9,9 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import LIVE_PREFIX, NO_POLICY, PolicySpec
 from policyfuzz_services.jobs.regress.models import RegressSpec
 from policyfuzz_services.jobs.request import AnyJob, Host, Request, take_spec_fields
+from policyfuzz_services.runtime.files import expand_user_path
 from policyfuzz_services.runtime.user_code import CodeAccess
+from policyfuzz_services.runtime.yaml_files import read_yaml
 
 
 def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) -> Request:
@@ -18,7 +21,8 @@ def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     new = {key: arguments.pop(key, None) for key in ("agent", "statistics", "workers")}
     old_agent = arguments.pop("old_agent", None)
     old_code = stored_code(trust_code, arguments | {"agent": old_agent})
-    setup = Setup.of(None, new | {"env": "stored"}, trust_code, live_prefix=f"{LIVE_PREFIX}new ")
+    file = _take_agent_file(new)
+    setup = Setup.of(file, new | {"env": "stored"}, trust_code, live_prefix=f"{LIVE_PREFIX}new ")
     source = setup.stated.agent
     if source is None or source.source == NO_POLICY:
         raise SetupError("Name the new agent with --agent.")
@@ -48,3 +52,18 @@ def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     named = (source.source, *(wrapper.name for wrapper in source.wrappers or ()), WRAPPER_CHECK)
     code = CodeAccess(trust_code, old_code.live | setup.code.live, named=named)
     return Request(job, build, code, setup.stated.workers)
+
+
+def _take_agent_file(arguments: dict[str, Any]) -> Path | None:
+    """Removes `agent` from the arguments and returns it, if it is a file of the agent's keys."""
+    agent = arguments["agent"]
+    if not (isinstance(agent, str | Path) and Path(agent).suffix.lower() in (".yaml", ".yml")):
+        return None
+    file = expand_user_path(arguments.pop("agent"))
+    # Any other key would seem to count, although the campaign fixes it.
+    if others := read_yaml(file).keys() - {"agent"}:
+        raise SetupError(
+            f"The new agent runs in the campaign's set-up, so {file} should have only the key "
+            f"`agent`; remove `{min(others)}` from a copy of it."
+        )
+    return file

@@ -58,7 +58,7 @@ class Pane:
 
     @property
     def ending(self) -> str:
-        """The words on the last frame: a line for each of a crash's failures, or else the outcome."""
+        """The words on the last frame: a line for each failure, or else the outcome."""
         return ",\n".join(self.failures if self.outcome == "crash" else ()) or self.outcome
 
     @property

@@ -70,10 +70,13 @@ def _crash_location_sentence(profile: Profile) -> str:
     if shares[index] > 0.5:
         return ""
     coordinate, drawn = coordinates[index], len(profile.random_inputs)
+    first, last = coordinate.show(low[index]), coordinate.show(high[index])
+    values = f"between {first} and {last}, a stretch that holds"
+    if first == last:
+        values = f"at {first}, as do"
     return (
-        f" Nine in ten have {coordinate.name} between {coordinate.show(low[index])} and "
-        f"{coordinate.show(high[index])}, a stretch that holds {round(shares[index] * drawn):,} of "
-        f"the {drawn:,} inputs that were drawn at random."
+        f" Nine in ten have {coordinate.name} {values} {round(shares[index] * drawn):,} "
+        f"of the {drawn:,} inputs that were drawn at random."
     )
 
 
