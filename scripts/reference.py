@@ -1,5 +1,9 @@
 """Writes docs/reference.md, docs/notices.md and the Python API's stub, all from the code."""
 
+from policyfuzz_services.agent.pipeline import InputPart
+from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
+from policyfuzz_services.robot.terms.registry import OBSERVATIONS
+from policyfuzz_services.robot.terms.spec import ActionTerm, ObservationGroup
 import ast
 import inspect
 import itertools
@@ -12,7 +16,7 @@ import jinja2
 from pydantic import BaseModel
 
 from policyfuzz.cli import main, options
-from policyfuzz_services.agent.conversion.policy_source import PolicySource
+from policyfuzz_services.agent.conversion.policy_source import EncoderSource, PolicySource
 from policyfuzz_services.campaign_file.setup import CampaignFile
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.notices.notice import notice_kinds
@@ -20,7 +24,7 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
 from policyfuzz_services.jobs.registry import JOBS
-from policyfuzz_services.robot.spec import RobotSpec
+from policyfuzz_services.robot.spec import RobotSpec, StartPose
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from scripts import stub
@@ -33,12 +37,19 @@ _SECTIONS = {
     "Top level": CampaignFile,
     "`env`": EnvironmentSpec,
     "`agent` and `validator`": PolicySource,
+    "An encoder under `encoders`": EncoderSource,
+    "A part of `inputs`": InputPart,
     "`env.robot`": RobotSpec,
+    "`robot.start`": StartPose,
+    "`robot.motion`": MotionSpec,
+    "A term of `robot.actions`": ActionTerm,
+    "A group of `robot.observation_groups`": ObservationGroup,
     "`env.arguments` of `carla`": CarlaArguments,
 }
 _LIMITS = {
     "A model file": f"{limits.MODEL_BYTES // limits.MIB} MiB",
     "A scene with its meshes": f"{limits.SCENE_BYTES // limits.MIB} MiB",
+    "A reference motion": f"{limits.MOTION_FRAMES:,} frames",
     "A campaign file": f"{limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB",
     "An episode": f"{limits.HORIZON:,} steps and {limits.BATCH_BYTES // limits.MIB} MiB",
     "A case": f"{limits.COORDINATES:,} coordinates and {limits.DISTURBANCES} disturbances",
@@ -67,6 +78,7 @@ def reference() -> str:
         commands=list(_commands(main, "", setup)),
         jobs=list(_job_options()),
         sections=[(title, _written_keys(model)) for title, model in _SECTIONS.items()],
+        terms=list(_observation_terms()),
         strategies=_strategies(),
         limits=_LIMITS,
     )
@@ -97,6 +109,14 @@ def _commands(group: click.Group, prefix: str, setup: list[str]) -> Iterator[tup
             flags, shared = [flag for flag in flags if flag not in setup], "*Set-up* "
         named = f"`{' '.join(flags)}`" if flags else ""
         yield " ".join(usage), command.get_short_help_str(200), (shared + named).strip()
+
+
+def _observation_terms() -> Iterator[Key]:
+    """Yields each built-in observation term with its own keys, and its docstring's first line."""
+    for name, term in OBSERVATIONS.built_in.items():
+        keys = ", ".join(f"`{key}`" for key in term.parameter_model.model_fields)
+        summary = inspect.getdoc(term.function).splitlines()[0]
+        yield name, "", f"{summary} Keys: {keys}." if keys else summary
 
 
 def _job_options() -> Iterator[tuple[str, list[Key]]]:
