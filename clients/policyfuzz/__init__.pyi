@@ -57,6 +57,7 @@ class Server(_Server):
         file: Path | str | None = None,
         *,
         trust_code: bool = False,
+        progress: Callable[[str], None] | None = None,
         statistics: Path | str | bool | None = None,
         scene: Path | str | None = None,
         env: object = None,
@@ -150,6 +151,7 @@ def check(
     file: Path | str | None = None,
     *,
     trust_code: bool = False,
+    progress: Callable[[str], None] | None = None,
     statistics: Path | str | bool | None = None,
     scene: Path | str | None = None,
     env: object = None,
@@ -189,7 +191,11 @@ def check(
     robot: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> list[Finding]:
-    """Examines the set-up that `run` would get, and returns what passed and what did not."""
+    """Examines the set-up that `run` would get, and returns what passed and what did not.
+
+    Args:
+        progress: Called with the name of each check as it begins.
+    """
 
 def compare(
     file: Path | str | None = None,
@@ -411,13 +417,15 @@ def init(
     *,
     agent: Path | str | None = None,
     scene: Path | str | None = None,
+    motion: Path | str | None = None,
 ) -> InitResult:
     """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
 
     Args:
-        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file.
+        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file or policy.
         agent: The policy, where `source` names none or another.
-        scene: The same for a robot's MJCF file.
+        scene: The same for a robot's MJCF or URDF file.
+        motion: The same for the motion that a tracking policy follows.
     """
 
 def regress(
@@ -451,7 +459,7 @@ def regress(
     Args:
         path: The campaign of the old agent.
         junit: Write the gate as JUnit XML.
-        agent: The new agent, as for run.
+        agent: The new agent, as for run; or a .yaml file with only `agent`, to give it `encoders`.
         statistics: The new agent's vecnormalize.pkl.
         old_agent: The campaign's own agent, if that was passed to `run` as a function.
         strict: Also fail the gate if any stored case crashes.
