@@ -1,9 +1,5 @@
 """Writes docs/reference.md, docs/notices.md and the Python API's stub, all from the code."""
 
-from policyfuzz_services.agent.pipeline import InputPart
-from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
-from policyfuzz_services.robot.terms.registry import OBSERVATIONS
-from policyfuzz_services.robot.terms.spec import ActionTerm, ObservationGroup
 import ast
 import inspect
 import itertools
@@ -17,6 +13,7 @@ from pydantic import BaseModel
 
 from policyfuzz.cli import main, options
 from policyfuzz_services.agent.conversion.policy_source import EncoderSource, PolicySource
+from policyfuzz_services.agent.pipeline import InputPart
 from policyfuzz_services.campaign_file.setup import CampaignFile
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.notices.notice import notice_kinds
@@ -25,6 +22,9 @@ from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
 from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.robot.spec import RobotSpec, StartPose
+from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
+from policyfuzz_services.robot.terms.registry import OBSERVATIONS
+from policyfuzz_services.robot.terms.spec import ActionTerm, ObservationGroup
 from policyfuzz_services.runtime.rpc import quotas
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from scripts import stub

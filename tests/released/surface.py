@@ -19,6 +19,8 @@ from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.study.request import StudyFile
 from policyfuzz_services.jobs.summary import JobSummary
 from policyfuzz_services.metrics.analysis.crashes import METRICS
+from policyfuzz_services.robot.terms.registry import OBSERVATIONS
+from policyfuzz_services.robot.terms.spec import Term
 from policyfuzz_services.runtime.files import bundled_agents
 from policyfuzz_services.simulation.environments.carla.episode import CarlaArguments
 from tests.fuzzer.scripted import session_of
@@ -82,6 +84,10 @@ def parameters(name, item):
 
 
 def keys(annotation):
+    if annotation is Term:
+        # A term's other keys are the parameters of its function.
+        for term in OBSERVATIONS.built_in.values():
+            yield from keys(term.parameter_model)
     """The dotted keys of a model, and of the models within it."""
     if hasattr(annotation, "model_fields") and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
