@@ -101,8 +101,8 @@ def test_check_notices_disagreement(local, unconnected):
     unconnected.inject(collide=(9, 2), spare_episodes=1)
     failed = [f.name for f in local.campaigns.check(spec) if not f.passed]
     assert failed == ["replay agreement"]
-    # The forced collision and three runs of four cases: waiting for the server repeats none.
-    assert unconnected.report()["egos"] == 13
+    # The forced collision and two runs of four cases: waiting for the server repeats none.
+    assert unconnected.report()["egos"] == 9
 
 
 def test_check_notices_leftovers_and_says_when_a_new_client_has_hidden_them(local, unconnected):

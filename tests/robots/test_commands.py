@@ -1,6 +1,6 @@
 """The commands name each task's failures, embedded and on a server, and videos draw each task."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import mujoco
@@ -9,17 +9,23 @@ import pytest
 import yaml
 
 import policyfuzz
+from policyfuzz_services.domain.errors import UnavailableError
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.jobs.replay import plots
 from policyfuzz_services.jobs.triage.plots import ModePictures
+from policyfuzz_services.metrics.queries.wire import RemoteQueries
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.reporting.subject_text import untested_section
 from policyfuzz_services.robot import drawing
 from policyfuzz_services.robot.tasks.tracking.motion import Motion
+from policyfuzz_services.runtime.rpc.channels import Connection
+from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.wiring.dashboard import folder_site
+from policyfuzz_services.wiring.embedded import EmbeddedJobs
 from tests.dashboard.support import Visitor
 from tests.support.stack import Stack
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -38,7 +44,7 @@ def jump():
 
 def write_setup(name, **robot):
     env = {"name": "quadruped", "horizon": "0.8s", "robot": robot, "disturbances": {"shove": SHOVE}}
-    Path(name).write_text(yaml.safe_dump({"env": env, "force": True, "strategy": "random"}))
+    Path(name).write_text(yaml.safe_dump({"env": env, "force": True}))
     return name
 
 
@@ -76,18 +82,31 @@ def test_a_motion_with_two_endings_is_reported_by_its_names_and_times(cli, monke
         assert "Failures along the motion" in visitor.read("/rate/c")
 
 
+def reaches_its_store(stack):
+    """Whether the campaign service has connected to the store, which may have started after it."""
+    with closing(Connection("campaign", stack.server)) as connection, suppress(UnavailableError):
+        return RemoteQueries(connection).listing() == []
+
+
 @pytest.mark.slow
 def test_a_motion_and_the_lack_of_endings_travel_to_a_server(cli, tmp_path_factory):
     cli("run", tracking_setup(), "--tests=8", "--out=here")
     with Stack(tmp_path_factory.mktemp("stack"), workers=1) as stack:
         server = f"--server={stack.server}"
+        until(lambda: reaches_its_store(stack))
         # First, so that the server can have the motion only from the copied campaign.
         assert cli("replay", "here", server, "--json").json["identical"] == 1
         cli("run", "jump.yaml", "--tests=8", "--out=there", server)
+        study = ("--strategies=mdpfuzz", "--repeats=1", "--tests=4", "--out=study")
+        cli("study", "jump.yaml", *study, server)
         cli("run", write_setup("up.yaml", task="get_up"), "--tests=8", "--out=up", server)
     Path("jump.csv").unlink()
     assert policyfuzz.Campaign("there").summary.digest == policyfuzz.Campaign("here").summary.digest
-    assert cli("replay", "there", "--json").json["identical"] == 1
+    for campaign in (
+        Path("there"),
+        *(file.parent for file in Path("study").rglob("manifest.json")),
+    ):
+        assert cli("replay", campaign, "--json").json["identical"] == 1
     assert CampaignDirectory(Path("up")).manifest.environment.robot.endings == []
     cli("estimate", "up", "--tests=8", "--at-most=0.01", "--junit=up.xml", status=1)
     assert "succeeds" in (junit := Path("up.xml").read_text()) and "crash rule" not in junit
@@ -105,8 +124,18 @@ def test_a_hand_drops_its_object_and_is_not_tested_on_slopes(cli, robots):
     files = (f"--scene={hand / 'scene.xml'}", f"--agent={hand / 'policy.onnx'}")
     ran = cli("run", "hand.yaml", *files, "--tests=4", "--force", "--out=c")
     assert "drops the object: 4" in ran.stdout
+    # A new agent is converted for the campaign's robot, whose scene is only in the campaign.
+    with closing(EmbeddedJobs(CodeAccess(False), workers=1)) as host:
+        assert host.describe(host.manifest("c").spec.env).robot.endings == ["drop"]
     untested = " ".join(untested_section(CampaignDirectory(Path("c")).manifest).blocks[0])
     assert "friction" in untested and "slopes" not in untested and "command" not in untested
+
+
+def test_a_task_in_which_nothing_can_fail_passes_no_gate(local):
+    for requirements, codes in (({}, ["nothing-can-fail"]), (None, [])):
+        env = EnvironmentSpec(name="quadruped", robot={"task": "get_up"}, requirements=requirements)
+        findings = local.simulation.environment(env).examine(afterwards=False)
+        assert [f.notice.code for f in findings if f.notice and f.notice.is_blocking] == codes
 
 
 class ShapesCanvas(drawing.Canvas):
