@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from pydantic import Field, JsonValue
@@ -219,6 +219,12 @@ class Substeps(ABC):
         """Returns the observations from `substeps` physics steps ago, after each step."""
 
 
+Rehearsal: TypeAlias = Callable[[Physics, Substeps], Callable[[Array], Array]]
+"""Starts a batch's disturbances afresh on other physics, and returns a function that takes them
+through one step: from the actions of all episodes to what the simulator would get.
+"""
+
+
 class Episodes(ABC):
     """A batch of episodes that run side by side and never affect each other. One thread uses it."""
 
@@ -229,6 +235,8 @@ class Episodes(ABC):
     """
     worlds: Sequence[World] = ()
     substeps: Substeps | None = None
+    rehearsal: Rehearsal | None = None
+    """Set by a scenario, for a simulator that gains from knowing its disturbances beforehand."""
 
     @abstractmethod
     def step(self, rows: Array, actions: Array) -> Step:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 
 import numpy as np
@@ -15,6 +15,7 @@ from policyfuzz_services.domain.environment import (
     EnvironmentInfo,
     Episodes,
     Step,
+    Substeps,
     draw_replay,
 )
 from policyfuzz_services.domain.errors import CannotDrawError, LimitError, SetupError, suggest
@@ -107,6 +108,7 @@ class Scenario(Environment):
         else:
             simulator = self._inner.start(self._inner_cases(cases))
         context.substeps = simulator.substeps
+        simulator.rehearsal = functools.partial(self._rehearse, cases)
         return Pipeline(simulator, stages)
 
     def without(self, disturbances: Sequence[str]) -> Environment:
@@ -169,12 +171,21 @@ class Scenario(Environment):
             if any(disturbance.needs_physics for disturbance in disturbances.values()):
                 raise
             # The environment can film only from a list of actions, so those are disturbed first.
-            disturbed = np.array([_disturb_action(stages, context, action) for action in actions])
+            disturbed = np.array([_disturb_actions(stages, context, a[None])[0] for a in actions])
             pictures = self._inner.pictures(inner_case.inputs[0], env_seed, disturbed, steps)
         else:
             context.substeps = drawn.substeps
             pictures = draw_replay(Pipeline(drawn, stages), actions, steps)
         yield from map(captions.draw, pictures, steps)
+
+    def _rehearse(
+        self, cases: Cases, physics: Physics, substeps: Substeps
+    ) -> Callable[[Array], Array]:
+        """Starts the cases' disturbances on other physics, and returns their step's function."""
+        context, disturbances = self._start_disturbances(cases)
+        context.substeps = substeps
+        _prepare_physics(context, disturbances, physics)
+        return functools.partial(_disturb_actions, [context, *disturbances.values()], context)
 
     def _start_disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
         """Returns a new context for the cases, and each disturbance set up for them, by name."""
@@ -346,13 +357,13 @@ def _prepare_physics(
             disturbance.before_reset(row, context.physics[row])
 
 
-def _disturb_action(stages: Sequence[Stage], context: BatchContext, action: Array) -> Array:
-    """Returns what the stages make of one action of a single episode, and counts the step."""
-    actions = action[None]
+def _disturb_actions(stages: Sequence[Stage], context: BatchContext, actions: Array) -> Array:
+    """Returns what the stages make of one action of each episode, and counts the step."""
     for stage in stages:
-        actions = stage.act(np.arange(1), actions)
+        actions = stage.act(np.arange(len(actions)), actions)
+    context.ticks += 1
     context.steps += 1
-    return np.asarray(actions[0])
+    return actions
 
 
 def _join_coordinates(inner: list[Coordinate], added: list[Coordinate]) -> InputSpace:

@@ -5,7 +5,7 @@ it, so that signals read it as on any robot, and what disturbances write to it i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -54,6 +54,8 @@ class ScriptBatch(RobotBatch):
     setup: ScriptSetup
     live: LiveEpisodes
     """The processes, after the reset."""
+    advance_recorded: Callable[[Array], None] | None = None
+    """Takes the place of their `step`, once they run ahead."""
 
     def __init__(self, setup: ScriptSetup, amounts: Arrays, seeds: Array) -> None:
         super().__init__(setup, amounts, seeds)
@@ -74,7 +76,7 @@ class ScriptBatch(RobotBatch):
                 fields=(*self._mirrored, "qfrc_actuator", "qfrc_applied", "sensordata", "warning"),
                 stops=range(len(survey.outline.networks)),
                 commands=self.commands.values if self.setup.gives_commands else None,
-                changes=self._take_changes(rows),
+                changes=self.take_changes(rows),
             )
         self._mirror(rows)
         self.physics.forward()
@@ -90,10 +92,12 @@ class ScriptBatch(RobotBatch):
             clip = self.setup.spec.action_clip
             self.targets.update(before, actions.clip(clip[0], clip[1]) if clip else actions)
         commands = self.commands.values[rows] if self.setup.gives_commands else None
-        with blaming_episodes():
-            self.live.step(
-                rows, self.delays.apply(rows, actions), commands, self._take_changes(rows)
-            )
+        given, changes = self.delays.apply(rows, actions), self.take_changes(rows)
+        if self.advance_recorded:
+            self.advance_recorded(rows)
+        else:
+            with blaming_episodes():
+                self.live.step(rows, given, commands, changes)
         self.steps[rows] += 1
         self._mirror(rows)
         self._refuse_resets(before)
@@ -136,7 +140,7 @@ class ScriptBatch(RobotBatch):
             self._contacts = state, self._finder.find(state, shapes, reads_slip)
         return self._contacts[1]
 
-    def _take_changes(self, rows: Array) -> dict[int, Changes]:
+    def take_changes(self, rows: Array) -> dict[int, Changes]:
         """Returns what disturbances have done to each of these episodes since the last step."""
         if not (self._changed or self.kicks):
             return {}

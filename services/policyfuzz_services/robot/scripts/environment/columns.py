@@ -7,6 +7,7 @@ given it. A network's own state must not be disturbed at all.
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import mujoco
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.physics import mujoco_model
 from policyfuzz_services.robot.rotations import in_frame
+from policyfuzz_services.robot.scripts.harness.pilot import LastActionColumns, LastActionValues
 from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 from policyfuzz_services.robot.spec import SPEED_COMMANDS
 
@@ -87,14 +89,20 @@ class InputColumns:
         is_reached = np.isin(self.sources, self.sources[self.disturbed])
         is_reached &= networks >= self.observed_network
         self._name_sources(trace, table, np.flatnonzero(originals == np.arange(len(originals))))
-        is_reached |= np.isin(self.sources, self.echo_sources)
+        is_reached |= np.isin(self.sources, self.last_action_sources)
         self.unreached = int((is_reading & ~is_reached).sum())
         """The number of readings that other networks get, and that no disturbance can change."""
 
-    def echoes(self, actions: Array) -> Array:
-        """Returns what the `echo_sources` would show after these actions."""
-        clipped = actions[:, self.echo_elements].clip(-self._action_bound, self._action_bound)
-        return np.asarray(self._echo_scales * clipped + self._echo_offsets)
+    @cached_property
+    def last_action_columns(self) -> list[dict[str, LastActionColumns]]:
+        """For each network, the columns that show a last action in each input that has any."""
+        found: list[dict[str, LastActionColumns]] = [{} for _ in self.spans]
+        for inputs, spans in zip(found, self.spans, strict=True):
+            for name, span in spans.items():
+                places, values = np.nonzero(self.sources[span, None] == self.last_action_sources)
+                if len(places):
+                    inputs[name] = LastActionColumns(places, self.ages[span][places], values)
+        return found
 
     def observation_names(self) -> tuple[list[str], dict[str, list[int]]]:
         """Returns a name for each observed value, if it has one, and the values of each term."""
@@ -115,7 +123,7 @@ class InputColumns:
         usual = slice(1, max(len(table) - _FORCED_CALLS, 2))
         quantities = [q for q in _quantities(trace) if np.ptp(q.values[usual])]
         self._quantities: dict[int, Quantity] = {}
-        self._action_bound, echoes = np.inf, []
+        bound, last_actions = np.inf, []
         known = _normalised(np.column_stack([q.values[usual] for q in quantities]))
         for column in originals[np.ptp(table[usual][:, originals], axis=0) > 0].tolist():
             shown = table[:, column]
@@ -126,13 +134,15 @@ class InputColumns:
                 continue
             self._quantities[column + 1] = quantity
             if quantity.term == _LAST_ACTION:
-                echoes.append((column + 1, int(quantity.element), *line))
+                last_actions.append((column + 1, int(quantity.element), *line))
                 sizes = np.abs((shown - line[1]) / line[0])[1:]
                 if (sizes < np.abs(quantity.values[1:]) * (1 - _TOLERANCE) - _TOLERANCE).any():
-                    self._action_bound = min(self._action_bound, float(sizes.max()))
-        sources, elements, self._echo_scales, self._echo_offsets = np.reshape(echoes, (-1, 4)).T
-        self.echo_sources, self.echo_elements = sources.astype(int), elements.astype(int)
-        """The sources that show the last action, and the element of it that each shows."""
+                    bound = min(bound, float(sizes.max()))
+        sources, elements, scales, offsets = np.reshape(last_actions, (-1, 4)).T
+        self.last_action_sources = sources.astype(int)
+        self.last_action = LastActionValues(
+            elements=elements.astype(int), scales=scales, offsets=offsets, bound=bound
+        )
 
 
 def _flat(values: Array) -> Array:

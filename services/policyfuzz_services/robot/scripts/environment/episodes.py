@@ -6,6 +6,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.spaces import OBSERVATION, refuse_nan
 from policyfuzz_services.robot.drawing import DrawnRobot
 from policyfuzz_services.robot.episodes import RobotEpisodes
+from policyfuzz_services.robot.scripts.environment.ahead import RecordedSteps
 from policyfuzz_services.robot.scripts.environment.batch import ScriptBatch, blaming_episodes
 from policyfuzz_services.robot.scripts.environment.survey import SurveyedScript
 from policyfuzz_services.robot.terms.frames import ObservationFrame
@@ -44,10 +45,12 @@ class ScriptEpisodes(RobotEpisodes):
         self._action_type = np.result_type(np.float32, outline.actions.dtype)
         self._own_actions = np.zeros((count, outline.actions.shape[1]))
         sources, self._slots = np.unique([0, *columns.sources], return_inverse=True)
-        self._slots, self._echo_slots = self._slots[1:], sources.searchsorted(columns.echo_sources)
+        self._slots = self._slots[1:]
+        self._last_action_slots = sources.searchsorted(columns.last_action_sources)
         self._changes = np.full((count, columns.ages.max() + 1, len(sources)), np.nan)
         """A ring of the values that replace each source in recent steps; NaN where none does."""
         self._has_changes = False
+        self._chosen: Array | None = None
         self._recent_frames = np.zeros((2, count, len(columns.observed)), np.float32)
         self._actor_inputs = {
             name: np.zeros((count, span.stop - span.start))
@@ -61,8 +64,12 @@ class ScriptEpisodes(RobotEpisodes):
 
     def note_actions(self, rows: Array, actions: Array) -> None:
         """Keeps the policy's undisturbed actions, which its next observation may include."""
-        self._own_actions[rows] = actions
-        if self.batch.setup.knows_targets:
+        batch, self._own_actions[rows] = self.batch, actions
+        # Not if another agent acts, or if a job puts noise of its own on the actions.
+        is_first_of_own = actions is self._chosen and not batch.steps.any()
+        if is_first_of_own and self.rehearsal and batch.setup.can_run_ahead:
+            batch.advance_recorded = RecordedSteps(batch, self.rehearsal).advance
+        if batch.setup.knows_targets:
             super().note_actions(rows, actions)
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
@@ -88,7 +95,8 @@ class ScriptEpisodes(RobotEpisodes):
         """Runs the script's actor on the inputs that were presented last."""
         self._call(rows, inputs := {name: of[rows] for name, of in self._actor_inputs.items()})
         refuse_nan(actions := self.batch.live.actions[rows], inputs)
-        return np.asarray(actions, self._action_type)
+        self._chosen = np.asarray(actions, self._action_type)
+        return self._chosen
 
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         self.batch.delays.delay(rows, columns, substeps)
@@ -119,11 +127,11 @@ class ScriptEpisodes(RobotEpisodes):
         columns, steps = self._columns, self.batch.steps[rows] % self._changes.shape[1]
         if self._has_changes:
             self._changes[rows, steps] = np.nan
-        own = self._own_actions[rows]
-        is_disturbed = (own != self.batch.delays.given[rows])[:, columns.echo_elements]
-        if is_disturbed.any():
-            echoes = np.where(is_disturbed, columns.echoes(own), np.nan)
-            self._changes[rows[:, None], steps[:, None], self._echo_slots] = echoes
+        values = columns.last_action.restored(
+            self._own_actions[rows], self.batch.delays.given[rows]
+        )
+        if not np.isnan(values).all():
+            self._changes[rows[:, None], steps[:, None], self._last_action_slots] = values
             self._has_changes = True
 
     def _inputs(self, rows: Array, network: int, only_newest: bool = False) -> Arrays:
@@ -140,7 +148,9 @@ class ScriptEpisodes(RobotEpisodes):
         return inputs
 
     def _call(self, rows: Array, inputs: Arrays) -> None:
-        """Runs the network at which these episodes wait."""
+        """Runs the network at which these episodes wait, unless they have run ahead."""
+        if self.batch.advance_recorded:
+            return
         with blaming_episodes():
             self.batch.live.call(rows, inputs if self._has_changes else None)
 

@@ -20,6 +20,11 @@ from policyfuzz_services.rollout.disturbances.declared import find_disturbance_k
 from policyfuzz_services.rollout.disturbances.elementwise import ObservationDisturbance
 from policyfuzz_services.runtime.user_code import CodeAccess
 
+# What these do depends on no state, and they only choose among a policy's actions.
+_FORESEEABLE_KINDS = {
+    *("kick", "push", "friction", "mass", "motor_strength", "damping", "command"),
+    *("action_delay", "action_dropout"),
+}
 _TARGET_SIGNALS = ("action_rate", "joint_shaking", "joint_chatter", "joint_targets")
 
 
@@ -39,6 +44,9 @@ class ScriptSetup(RobotSetup):
         self.disturbs_observation = any(
             issubclass(find_disturbance_kind(kind), ObservationDisturbance) for kind in kinds
         )
+        delays = [d for d in env.disturbances.values() if d.kind == "action_delay"]
+        self.can_run_ahead = kinds <= _FORESEEABLE_KINDS and len(delays) <= 1
+        """Whether the processes may take many steps in a row, which changes no result."""
         self.scene = Scene(
             model=outline.model,
             bare_joints=[],

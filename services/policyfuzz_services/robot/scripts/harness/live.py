@@ -7,6 +7,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError
 from policyfuzz_services.robot.scripts.harness.messages import Changes, LiveRequest, Report, Speeds
+from policyfuzz_services.robot.scripts.harness.pilot import Pilot, RunAhead
 from policyfuzz_services.robot.scripts.harness.processes import ScriptProcess, ScriptProcesses
 
 
@@ -33,8 +34,8 @@ class LiveEpisodes:
         report: Report,
         shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
-        self._table = np.zeros((len(requests), report.size))
-        fields, self.inputs, self.actions, self._moved = report.split(self._table)
+        self.table = np.zeros((len(requests), report.size))
+        fields, self.inputs, self.actions, self._moved = report.split(self.table)
         self.state = {name: fields[name].reshape(len(requests), *shapes[name]) for name in fields}
         self._processes: dict[int, ScriptProcess] = {}
         try:
@@ -84,6 +85,14 @@ class LiveEpisodes:
             )
         self._receive(listed)
 
+    def run_ahead(self, row: int, steps: int, pilot: Pilot | None) -> Array:
+        """Lets one episode take steps by itself, and returns its row of `table` after each.
+
+        The episode must have had all its calls, and takes no `call` or `step` afterwards.
+        """
+        self._processes[row].link.send(RunAhead(steps, pilot))
+        return np.frombuffer(self._processes[row].receive()).reshape(steps, -1)
+
     def end(self, rows: Iterable[int]) -> None:
         """Ends the processes of these episodes. Their rows keep their last values."""
         for row in rows:
@@ -98,7 +107,7 @@ class LiveEpisodes:
         """Waits for each of these episodes' reports. An error has the one at fault in `rows`."""
         for row in rows:
             try:
-                self._table[row] = np.frombuffer(self._processes[row].receive())
+                self.table[row] = np.frombuffer(self._processes[row].receive())
             except PolicyfuzzError as error:
                 vars(error)["rows"] = [row]
                 raise

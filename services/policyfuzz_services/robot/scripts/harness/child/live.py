@@ -12,6 +12,7 @@ from policyfuzz_services.robot.scripts.harness.child import places
 from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.episode import PlannedEpisode
 from policyfuzz_services.robot.scripts.harness.messages import Changes, LiveRequest
+from policyfuzz_services.robot.scripts.harness.pilot import Pilot, RunAhead
 
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scripts.harness.child.control import Control
@@ -30,6 +31,8 @@ class LiveEpisode(PlannedEpisode):
         self._kick: Array | None = None
         self._kick_substep = 0
         self._answer: tuple[Any, ...] | None = None
+        self._pilot: Pilot | None = None
+        self._steps_ahead, self._unsent_rows = 0, list[bytes]()
         self._qpos: Any = None
         self._qpos_left: bytes | None = None
         control.command.records_reads = False
@@ -56,7 +59,9 @@ class LiveEpisode(PlannedEpisode):
         for part, values in zip(self._inputs[place].values(), call.inputs.values(), strict=True):
             part[:] = values.ravel()
         changed = None
-        if place in self._stops and self._answer is None:
+        if self._pilot:
+            changed = self._pilot.changed_inputs(place, self._inputs[place])
+        elif place in self._stops and self._answer is None:
             if isinstance(answer := self._report(), tuple):
                 self._answer = answer
             else:
@@ -75,9 +80,17 @@ class LiveEpisode(PlannedEpisode):
             self._changes, self._kick_substep = changes, self.substeps + self.plan.decimation
 
     def _report(self) -> Any:
-        """Sends the row, and returns the parent's answer."""
-        self.control.link.send(self._row.tobytes())
-        return self.control.receive()
+        """Sends the row and returns the parent's answer, or keeps it and returns the pilot's."""
+        self._unsent_rows.append(self._row.tobytes())
+        if not self._steps_ahead:
+            self.control.link.send(b"".join(self._unsent_rows))
+            self._unsent_rows.clear()
+            if not isinstance(answer := self.control.receive(), RunAhead):
+                return answer
+            self._steps_ahead, self._pilot = answer.steps, answer.pilot or self._pilot
+        assert self._pilot
+        self._steps_ahead -= 1
+        return self._pilot.answer(self._action)
 
     def _read_state(self) -> None:
         """Copies the reported fields of the data into the row."""
