@@ -22,6 +22,7 @@ _TRIAL_CALLS = (8, 250)
 """The longer trial is for a script that holds the command back at first."""
 _WALK = Excitation(calls=150, commands={0: (0.4, 0.0, 0.0)})
 _SPEED_TOLERANCE = 0.08
+_SURE_WORDS = re.compile(r"cmd|command|vel|speed|stdin", re.IGNORECASE)
 
 
 def check_command(script: Script) -> tuple[bool, ...]:
@@ -61,6 +62,11 @@ def suggest_command(spec: ScriptSpec) -> list[str]:
             found = [names for names in vectors if sum(_effects(script, names, calls)) >= 2]
             if found := found + _scalar_commands(script, calls):
                 break
+        found = [
+            names
+            for names in found
+            if len(names) > 1 or _SURE_WORDS.search(names[0]) or _follows(script, names)
+        ]
         if len(found) > 1:
             errors = [_speed_error(script, names) for names in found]
             limit = min(errors) + _SPEED_TOLERANCE
@@ -137,6 +143,11 @@ def _speed_error(script: Script, names: list[str]) -> float:
     except SetupError:
         return np.inf
     return abs(_forward_speed(trace) - _WALK.commands[0][0])
+
+
+def _follows(script: Script, names: list[str]) -> bool:
+    """Whether the robot moves forward at roughly the speed that these variables are given."""
+    return _speed_error(script, names) < _WALK.commands[0][0] / 2
 
 
 def _forward_speed(trace: Trace) -> float:

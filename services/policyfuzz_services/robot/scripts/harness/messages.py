@@ -10,8 +10,8 @@ from policyfuzz_services.robot.scripts.trace import Excitation
 Speeds = tuple[float, float, float]
 Signature = tuple[tuple[int, ...], ...]
 """The shapes of a network's inputs. A script may switch between networks of one signature."""
-Loop = tuple[str, int, int]
-"""The file of a loop, and its first and last line."""
+Loop = tuple[str, int, int, int]
+"""One way out of a loop: the file, the line of that exit, and the loop's first and last line."""
 
 ALL_SPEEDS = -1
 """In place of a speed's index, marks a variable that holds all three."""
@@ -71,6 +71,8 @@ class Request:
     seed: int = 0
     variables: dict[str, int] = field(default_factory=dict)
     """For each variable of the command, the index of its speed or `ALL_SPEEDS`."""
+    optimises_graphs: bool = True
+    """Whether TorchScript optimises its graphs, which takes as long as a hundred policy steps."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,7 @@ def make_plan(processes: ScriptProcesses) -> tuple[Plan, Survey]:
     """
     for seconds in _SURVEY_SECONDS:
         request = SurveyRequest(seconds=seconds)
+        processes.optimises_graphs = True
         survey: Survey = processes.ask(request)
         _refuse_unrepeatable(processes, request, survey)
         roles = _calls_by_role(survey.calls)
@@ -54,7 +55,10 @@ def _refuse_unrepeatable(
     processes: ScriptProcesses, request: SurveyRequest, survey: Survey
 ) -> None:
     """Refuses a script whose runs differ from each other, or depend on what it renders."""
-    if _differs(processes, request, survey):
+    # TorchScript's optimiser is left out, unless that changes the rounding.
+    processes.optimises_graphs = False
+    processes.optimises_graphs = _differs(processes, request, survey)
+    if processes.optimises_graphs and _differs(processes, request, survey):
         raise SetupError(
             f"Two runs of {processes.name} with one seed differ, so a failure could not be "
             "replayed. It may depend on another thread or process, or on the date."

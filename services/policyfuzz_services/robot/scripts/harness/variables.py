@@ -13,12 +13,12 @@ STDIN = "stdin"
 """In place of a variable, says that the command is typed as a line of three numbers."""
 
 _COMMAND_WORDS = re.compile(
-    r"cmd|command|vel|speed|twist|joy|target|desired|goal|yaw|turn|forward|lateral"
+    r"cmd|command|vel|speed|twist|joy|target|desired|yaw|turn|forward|lateral"
     r"|(\b|_)(v_?[xyz]|w_?z|[xyw])(\b|_)"
 )
 _OTHER_WORDS = re.compile(
     r"scale|(\b|_)(max|min|num|dim|idx|ids?|step|k[pd]s?|d?q|pos)(\b|_)|limit|range|index|clip"
-    r"|gain|thresh|dead|noise|dof|joint|qvel"
+    r"|gain|thresh|dead|noise|dof|joint|qvel|quat|point|pose"
 )
 _SPEED_WORDS = (
     re.compile(r"(^|_|v|vel|cmd)x($|_|vel)|forward|fwd"),

@@ -1,5 +1,6 @@
 """The hub of a script's process: it forks for each episode, and hands each event to the episode."""
 
+import gc
 import os
 import sys
 import threading
@@ -13,7 +14,7 @@ from policyfuzz_services.robot.scripts.harness.child import places
 from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.clock import Clock
 from policyfuzz_services.robot.scripts.harness.child.command import Command
-from policyfuzz_services.robot.scripts.harness.child.episode import Episode
+from policyfuzz_services.robot.scripts.harness.child.episode import Episode, PlannedEpisode
 from policyfuzz_services.robot.scripts.harness.child.files import Files
 from policyfuzz_services.robot.scripts.harness.child.live import LiveEpisode
 from policyfuzz_services.robot.scripts.harness.child.loops import Loops
@@ -132,11 +133,16 @@ class Control:
         if not self.is_own_process:
             _exit(int(error is not None))
         self.stop_if_left_behind()
-        if error is not None and not isinstance(error, SystemExit):
-            traceback.print_exception(error)
-            self.finish(Failure(message=places.explain_exception(self.name, error)))
         episode = self.episode
         calls = episode.calls if episode else 0
+        if error is not None and not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+            message = places.explain_exception(self.name, error)
+            # This is how many scripts end, at the last frame of their motion.
+            has_ended = isinstance(error, IndexError) and isinstance(episode, PlannedEpisode)
+            if has_ended and calls:
+                message += f" If its motion ends there, set env.horizon below {calls}."
+            self.finish(Failure(message=message, has_ended=has_ended and calls > 0, calls=calls))
         loop = self.loops.ended_around(episode.stack) if episode else None
         ending = places.explain_exit(error, loop)
         if not episode or not calls:
@@ -146,7 +152,7 @@ class Control:
             )
         message = (
             f"{self.name} {ending} after {episode.seconds:.3g} simulated seconds, which is too "
-            "soon. Give it a longer duration, or lower env.horizon."
+            f"soon. Let it run longer, or set env.horizon below {calls}."
         )
         self.finish(Failure(message=message, has_ended=True, calls=calls, loop=loop))
 
@@ -170,6 +176,8 @@ class Control:
         if address := self._launch.fork_address:
             self._serve_forks(address)
         request = self.receive()
+        if not request.optimises_graphs and (torch := sys.modules.get("torch")):
+            torch._C._set_graph_executor_optimize(False)
         self.clock.align()
         self.seeds.reseed(request.seed)
         self.command.activate(request.variables)
@@ -179,6 +187,8 @@ class Control:
     def _serve_forks(self, address: str) -> None:
         """Forks whenever the parent asks, and returns only in a fork."""
         forker = Forker(address)
+        # A collection in a fork would touch, and so copy, all of this process's memory.
+        gc.freeze()
         while True:
             sys.stderr.flush()
             self.link.send(None)

@@ -32,7 +32,7 @@ class Loops:
     def ended_around(self, stack: Stack) -> Loop | None:
         """Returns the first loop that has ended only once, and that encloses a line of `stack`."""
         for loop, count in self._exits.items():
-            file, first, last = loop
+            file, _, first, last = loop
             if count == 1 and any(file == name and first <= line <= last for name, line in stack):
                 return loop
         return None

@@ -216,7 +216,7 @@ class _LoopHooks(_Hooks):
 
     def visit_While(self, node: ast.While) -> Any:
         if not isinstance(node.test, ast.Constant):
-            node.test = ast.BoolOp(ast.Or(), [node.test, self._hook("goes_on", node)])
+            node.test = ast.BoolOp(ast.Or(), [node.test, self._hook("goes_on", node, node)])
         self._hook_breaks(node, node.body)
         return node
 
@@ -225,7 +225,7 @@ class _LoopHooks(_Hooks):
         if isinstance(numbers, ast.Call) and "tqdm" in ast.unparse(numbers.func) and numbers.args:
             numbers = numbers.args[0]
         if isinstance(numbers, ast.Call) and ast.unparse(numbers.func) in ("range", "trange"):
-            node.iter = self._hook("count", node, node.iter)
+            node.iter = self._hook("count", node, node, node.iter)
         self._hook_breaks(node, node.body)
         return node
 
@@ -234,14 +234,14 @@ class _LoopHooks(_Hooks):
         for statement in body:
             match statement:
                 case ast.If(test=test, body=[*_, ast.Break()]) if _has_comparison(test):
-                    stops = ast.UnaryOp(ast.Not(), self._hook("goes_on", loop))
+                    stops = ast.UnaryOp(ast.Not(), self._hook("goes_on", loop, statement))
                     statement.test = ast.BoolOp(ast.And(), [test, stops])
                 case ast.If() | ast.With() | ast.Try():
                     self._hook_breaks(loop, statement.body)
 
-    def _hook(self, name: str, loop: ast.stmt, *arguments: ast.expr) -> ast.Call:
-        """Returns a call of a hook for a loop."""
-        return _hook(name, (self._file, loop.lineno, loop.end_lineno), *arguments)
+    def _hook(self, name: str, loop: ast.stmt, way_out: ast.stmt, *arguments: ast.expr) -> ast.Call:
+        """Returns a call of a hook for one way out of a loop."""
+        return _hook(name, (self._file, way_out.lineno, loop.lineno, loop.end_lineno), *arguments)
 
 
 def _has_comparison(test: ast.expr) -> bool:
