@@ -15,6 +15,8 @@ Loop = tuple[str, int, int, int]
 
 ALL_SPEEDS = -1
 """In place of a speed's index, marks a variable that holds all three."""
+NO_OPTIMISER, NO_GRADIENTS = SHORTCUTS = "no optimiser", "no gradients"
+"""Work that torch can leave out: TorchScript's optimiser alone costs a hundred policy steps."""
 PROGRESS = "progress"
 """The message by which a long run shows that it does not hang."""
 PLACE_FILE = "place"
@@ -71,8 +73,8 @@ class Request:
     seed: int = 0
     variables: dict[str, int] = field(default_factory=dict)
     """For each variable of the command, the index of its speed or `ALL_SPEEDS`."""
-    optimises_graphs: bool = True
-    """Whether TorchScript optimises its graphs, which takes as long as a hundred policy steps."""
+    shortcuts: tuple[str, ...] = ()
+    """The `SHORTCUTS` that the episode takes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +110,7 @@ class Survey:
     control_count: int
     final_state: bytes
     has_rendered: bool
+    uses_torch: bool
     constant_variables: dict[str, int]
     """The size of each watched variable that was read and never changed."""
 

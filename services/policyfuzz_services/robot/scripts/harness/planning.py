@@ -1,12 +1,14 @@
 """Finds out, from short runs, which of a script's calls are its policy steps."""
 
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from statistics import mode
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.scripts.harness.messages import (
+    SHORTCUTS,
     Plan,
     Signature,
     Survey,
@@ -30,8 +32,9 @@ def make_plan(processes: ScriptProcesses) -> tuple[Plan, Survey]:
     """
     for seconds in _SURVEY_SECONDS:
         request = SurveyRequest(seconds=seconds)
-        processes.optimises_graphs = True
+        processes.shortcuts = ()
         survey: Survey = processes.ask(request)
+        _choose_shortcuts(processes, request, survey)
         _refuse_unrepeatable(processes, request, survey)
         roles = _calls_by_role(survey.calls)
         for role, output in _possible_actions(survey, roles):
@@ -51,14 +54,21 @@ def _differs(processes: ScriptProcesses, request: SurveyRequest, survey: Survey)
     return other.final_state != survey.final_state
 
 
+def _choose_shortcuts(processes: ScriptProcesses, request: SurveyRequest, survey: Survey) -> None:
+    """Has all episodes take as many shortcuts as change no bit of the survey's run."""
+    for count in range(len(SHORTCUTS) * survey.uses_torch, 0, -1):
+        processes.shortcuts = SHORTCUTS[:count]
+        with suppress(SetupError):
+            if not _differs(processes, request, survey):
+                return
+    processes.shortcuts = ()
+
+
 def _refuse_unrepeatable(
     processes: ScriptProcesses, request: SurveyRequest, survey: Survey
 ) -> None:
     """Refuses a script whose runs differ from each other, or depend on what it renders."""
-    # TorchScript's optimiser is left out, unless that changes the rounding.
-    processes.optimises_graphs = False
-    processes.optimises_graphs = _differs(processes, request, survey)
-    if processes.optimises_graphs and _differs(processes, request, survey):
+    if _differs(processes, request, survey):
         raise SetupError(
             f"Two runs of {processes.name} with one seed differ, so a failure could not be "
             "replayed. It may depend on another thread or process, or on the date."

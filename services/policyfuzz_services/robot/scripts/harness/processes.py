@@ -112,7 +112,7 @@ class ScriptProcesses:
         if not self._file.is_file():
             raise SetupError(f"There is no script {self._file}.")
         self.name, self._count = self._file.name, 0
-        self.optimises_graphs = True
+        self.shortcuts: tuple[str, ...] = ()
         self._original: tuple[ScriptProcess, ForkListener] | None = None
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="policyfuzz-", ignore_cleanup_errors=True)
@@ -134,7 +134,7 @@ class ScriptProcesses:
             process = self._fork(*self._original, scratch)
         else:
             process = self._launch(scratch, None)
-        process.link.send(replace(request, optimises_graphs=self.optimises_graphs))
+        process.link.send(replace(request, shortcuts=self.shortcuts))
         return process
 
     def ask(self, request: Request) -> Any:

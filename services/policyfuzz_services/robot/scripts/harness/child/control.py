@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,7 @@ from policyfuzz_services.robot.scripts.harness.child.clock import Clock
 from policyfuzz_services.robot.scripts.harness.child.command import Command
 from policyfuzz_services.robot.scripts.harness.child.episode import Episode, PlannedEpisode
 from policyfuzz_services.robot.scripts.harness.child.files import Files
+from policyfuzz_services.robot.scripts.harness.child.imports import do_nothing
 from policyfuzz_services.robot.scripts.harness.child.live import LiveEpisode
 from policyfuzz_services.robot.scripts.harness.child.loops import Loops
 from policyfuzz_services.robot.scripts.harness.child.recording import SurveyEpisode, TracedEpisode
@@ -58,6 +60,7 @@ class Control:
         self.owner: int | None = None
         self.has_network = self.has_rendered = False
         self.brightness = 0
+        self.shortcuts: dict[str, Callable[[], object]] = {}
         self.scene_files: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self.data_indices: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._launch, self._pid, self._data_count = launch, os.getpid(), 0
@@ -176,8 +179,8 @@ class Control:
         if address := self._launch.fork_address:
             self._serve_forks(address)
         request = self.receive()
-        if not request.optimises_graphs and (torch := sys.modules.get("torch")):
-            torch._C._set_graph_executor_optimize(False)
+        for name in request.shortcuts:
+            self.shortcuts.get(name, do_nothing)()
         self.clock.align()
         self.seeds.reseed(request.seed)
         self.command.activate(request.variables)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
@@ -13,6 +14,7 @@ from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.control import Control
 from policyfuzz_services.robot.scripts.harness.child.imports import Imports, do_nothing, patch
 from policyfuzz_services.robot.scripts.harness.child.source import Source
+from policyfuzz_services.robot.scripts.harness.messages import NO_GRADIENTS, NO_OPTIMISER
 
 _ONNX_TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
 
@@ -81,6 +83,7 @@ def _patch_torch_calls(
     module_type, script_type = torch.nn.Module, torch.jit.ScriptModule
     initialise, call_module = module_type.__init__, module_type.__call__
     call_method = torch.ScriptMethod.__call__
+    modules: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def call(kind: str, file: str | None, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if calls.is_inside or torch._C._get_tracing_state():
@@ -93,6 +96,13 @@ def _patch_torch_calls(
     def initialise_noted(module: Any, /, *args: Any, **keywords: Any) -> None:
         control.has_network = True
         initialise(module, *args, **keywords)
+        modules[id(module)] = module
+
+    def freeze_weights() -> None:
+        # Without this, a recurrent policy's state keeps the gradients' graph of all its steps.
+        for module in list(modules.values()):
+            for weights in module.parameters(recurse=False):
+                weights.requires_grad_(False)
 
     def call_any_module(module: Any, /, *args: Any, **keywords: Any) -> Any:
         if calls.is_inside or isinstance(module, script_type):
@@ -110,6 +120,8 @@ def _patch_torch_calls(
     patch(module_type, __init__=initialise_noted, __call__=call_any_module)
     patch(torch.ScriptMethod, __call__=call_any_method)
     source.hooks.forward = watched_forward
+    control.shortcuts[NO_GRADIENTS] = freeze_weights
+    control.shortcuts[NO_OPTIMISER] = partial(torch._C._set_graph_executor_optimize, False)
 
 
 def _patch_onnx_runtime(control: Control, calls: _Calls, runtime: Any) -> None:

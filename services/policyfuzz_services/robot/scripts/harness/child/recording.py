@@ -95,6 +95,7 @@ class SurveyEpisode(Episode):
                 control_count=data.model.nu,
                 final_state=data.qpos.tobytes() + data.qvel.tobytes(),
                 has_rendered=control.has_rendered,
+                uses_torch=bool(control.shortcuts),
                 constant_variables=constant,
             )
         )
