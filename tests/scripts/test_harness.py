@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 SCENE = """
 <mujoco>
   <option timestep="0.01" gravity="0 0 0"/>
-  <worldbody><body name="ball"><freejoint name="root"/><geom size="0.1" mass="1"/></body></worldbody>
+  <worldbody><body><freejoint name="root"/><geom size="0.1" mass="1"/></body></worldbody>
   <actuator><motor joint="root" gear="1 0 0 0 0 0"/><motor joint="root" gear="0 1 0 0 0 0"/>
     <motor joint="root" gear="0 0 1 0 0 0"/></actuator>
 </mujoco>
@@ -170,16 +170,19 @@ COMMANDS = {
     ),
     "scalars that a thread overwrites": (
         """
-        import inputs, threading
+        import pygame, threading
         from pynput import keyboard
         class cmd: vx, vy, dyaw = 0, 0, 0
         def listen():
             while True:
-                cmd.vx = 0
-                inputs.get_gamepad()
+                with lock: cmd.vx = pygame.joystick.Joystick(0).get_axis(1)
+                time.sleep(0.01)
+        lock = threading.Lock()
         threading.Thread(target=listen).start()
         keyboard.Listener(on_press=print).start()
-        while True: advance((cmd.vx, cmd.vy, cmd.dyaw))
+        while True:
+            with lock: speeds = cmd.vx, cmd.vy, cmd.dyaw
+            advance(speeds)
         """,
         ["cmd.vx", "cmd.vy", "cmd.dyaw"],
     ),
@@ -249,7 +252,8 @@ def test_episodes_draw_from_their_seeds_unless_the_script_has_its_own(write):
     traces = trace_script(spec, [Excitation(calls=2, seed=seed) for seed in (1, 2, 1)])
     first, other, again = map(observed_speeds, traces)
     assert np.array_equal(first, again)
-    assert (first == other).tolist() == [[False, False, True]] * 2
+    # The first observation is built before the episode has a process of its own.
+    assert (first == other)[1].tolist() == [False, False, True]
 
 
 def test_files_are_changed_only_in_a_scratch_folder(write, tmp_path):
@@ -270,6 +274,8 @@ def test_files_are_changed_only_in_a_scratch_folder(write, tmp_path):
         assert sorted(glob.glob("*/*.txt")) == [os.path.join(f, "a.txt") for f in ("logs", "new")]
         assert not os.path.exists("gone.txt") and "gone.txt" not in os.listdir()
         shutil.rmtree("new")
+        np.savetxt("table.txt", [1.0]); np.ones(2).tofile("raw"); np.savez("arrays.npz", a=[1])
+        assert np.loadtxt("table.txt") == 1
         motion = np.load("motion.npz")
         while True:
             advance((motion["speeds"][1], os.path.getsize("notes.txt"), 0))
@@ -313,8 +319,9 @@ def test_a_failure_in_an_episode_names_its_line_and_leaves_nothing_behind(write)
 
 REFUSED = {
     "import training_package": "unneeded_modules",
-    "import argparse; p = argparse.ArgumentParser(); p.add_argument('gait'); p.parse_args()": "gait",
+    "from argparse import *\np = ArgumentParser()\np.add_argument('gait')\np.parse_args()": "gait",
     "while True: mujoco.mj_step(m, d)": "without calling its policy",
+    "import io; io.FileIO('raw', 'w')": "scratch folder",
     "while True: time.sleep(1)": "never steps",
     "while True: policy((1, 0, 0)); mujoco.mj_step(m, d)": "moves the robot",
     "import os\nwhile True: advance((os.getpid(), 0, 0))": "differ",

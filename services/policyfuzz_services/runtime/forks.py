@@ -6,6 +6,7 @@ The copies belong to the child's process tree, and so end with it.
 import os
 import pickle
 import queue
+import signal
 import socket
 import sys
 import tempfile
@@ -60,9 +61,12 @@ class Fork(Link):
         self._process = psutil.Process(self.receive(seconds))
 
     def kill(self) -> None:
-        """Kills the copy, and closes the link."""
-        with suppress(psutil.Error):
-            self._process.kill()
+        """Kills the copy with the processes that it has started, and closes the link."""
+        assert sys.platform != "win32"
+        pid = self._process.pid
+        if self._process.is_running() or not psutil.pid_exists(pid):
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
         self.close()
 
 
@@ -109,6 +113,7 @@ class Forker:
             warnings.simplefilter("ignore", DeprecationWarning)
             if os.fork():
                 return None
+        os.setpgid(0, 0)
         for file in self._open_files:
             with suppress(OSError):
                 _reopen(file.fd, file.path)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import mode
 
 from policyfuzz_services.domain.errors import SetupError
@@ -117,11 +117,13 @@ def _plan_around(
 ) -> Plan:
     """Returns the plan in which the network with this role is the actor."""
     calls, steps = survey.calls, roles[actor]
-    # A first call from another line is a warm-up, unless its action is used.
-    is_apart = calls[steps[0]].stack != calls[steps[1]].stack
-    first_only = replace(nudged, nudged_calls=frozenset(steps[:1]))
-    if is_apart and not _differs(processes, first_only, survey):
-        steps = steps[1:]
+    # First calls from other lines are a warm-up, unless their actions are used.
+    usual = {calls[index].stack for index in steps[len(steps) // 2 :]}
+    for stack, group in groupby(list(steps), lambda index: calls[index].stack):
+        early = frozenset(group)
+        if stack in usual or _differs(processes, replace(nudged, nudged_calls=early), survey):
+            break
+        steps = steps[len(early) :]
     substeps = [calls[index].substep for index in steps]
     members = []
     for indices in roles.values():

@@ -1,6 +1,5 @@
 """Replaces the wall clock by one that follows the simulation, and sleeps by no wait at all."""
 
-import threading
 import time
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,6 @@ _MOST_LEAD = _SECOND // 10
 _FREE_READS = 100
 _SPIN = _SECOND // 10_000
 _MOST_WAITS = 300_000
-_HARNESS_THREADS = 3
 _real_sleep = time.sleep
 
 
@@ -55,9 +53,10 @@ class Clock:
         """Moves the clock on. Only a thread beside the simulation really waits."""
         control = self._control
         if control.is_bystander():
+            control.stop_if_left_behind()
             _real_sleep(seconds)
             control.stop_if_left_behind()
-        elif control.owner is None and threading.active_count() > _HARNESS_THREADS:
+        elif control.owner is None and control.has_other_threads:
             # The script may be waiting for a thread that it has started.
             _real_sleep(min(seconds, 0.1))
             control.stop_if_left_behind()

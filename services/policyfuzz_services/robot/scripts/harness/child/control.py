@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import sys
 import threading
 import traceback
@@ -38,6 +39,9 @@ _EPISODES: dict[type, type[Episode]] = {
     TraceRequest: TracedEpisode,
     LiveRequest: LiveEpisode,
 }
+_OWN_THREADS = 3
+"""The main thread, the reader of the pipes, and the one that notes the script's line."""
+_SETTLING_SECONDS = 0.2
 _exit = os._exit
 
 
@@ -74,6 +78,11 @@ class Control:
     def is_own_process(self) -> bool:
         """Whether this is the harness's process, and not one that the script has forked."""
         return os.getpid() == self._pid
+
+    @property
+    def has_other_threads(self) -> bool:
+        """Whether a thread that the script has started is running."""
+        return threading.active_count() > _OWN_THREADS
 
     def index_of(self, data: Any) -> int:
         """Returns the place of an `MjData` in the order in which the script has made them."""
@@ -192,12 +201,18 @@ class Control:
         forker = Forker(address)
         # A collection in a fork would touch, and so copy, all of this process's memory.
         gc.freeze()
+        if self.has_other_threads:
+            # Each comes to rest at its next sleep, where it is unlikely to hold a lock.
+            threading.Event().wait(_SETTLING_SECONDS)
+        # Python seeds this generator anew in a fork.
+        random_state = random.getstate()
         while True:
             sys.stderr.flush()
             self.link.send(None)
             scratch = self.receive()
             if link := forker.fork():
                 break
+        random.setstate(random_state)
         self.link, self._pid = link, os.getpid()
         # New threads may get the numbers of those that are gone.
         self._stopped_threads.clear()

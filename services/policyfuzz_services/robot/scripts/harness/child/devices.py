@@ -3,6 +3,7 @@
 import builtins
 import getpass
 import io
+import itertools
 import os
 import select
 import sys
@@ -55,6 +56,7 @@ _CONSTANT_RESULTS: dict[str, Any] = {
 }
 _BLOCKING = ("get_gamepad", "get_key", "read_loop", "read_event", "read_key", "readkey", "readchar",
              "getkey", "listen_keyboard", "join", "wait", "read")  # fmt: skip
+_MOST_POLLS = 1000
 
 
 class _RateLimiter:
@@ -115,10 +117,17 @@ def install(control: Control, imports: Imports) -> None:
         "wrapper": lambda function, *args: function(idle("curses.window"), *args),
     }
 
+    polls = itertools.count(1)
+
+    def poll() -> None:
+        """Stops a thread that polls without a sleep. Stopping at once could leave a lock held."""
+        if control.is_bystander() and next(polls) % _MOST_POLLS == 0:
+            control.stop_if_left_behind()
+
     def idle(name: str) -> Any:
-        if name == "pygame.error" or name == "termios.error":
+        if name in ("pygame.error", "termios.error"):
             return OSError
-        return Idle(name, results, control.stop_if_left_behind)
+        return Idle(name, results, poll)
 
     for module in _MODULES:
         imports.replace(module, idle)

@@ -55,10 +55,15 @@ def _file_of(control: Control, source: Any) -> str | None:
     return str(Path(path).absolute()) if is_file and path else None
 
 
+def _uncompiled(model: Any = None, **_: Any) -> Any:
+    """Takes the place of `torch.compile`, whose work every episode would have to repeat."""
+    return _uncompiled if model is None else model
+
+
 def _patch_torch_loading(control: Control, files: dict[Any, str | None], torch: Any) -> None:
     """Makes torch load onto the CPU, and notes the file of each TorchScript module."""
     torch.set_num_threads(1)
-    patch(torch, set_num_threads=do_nothing)
+    patch(torch, set_num_threads=do_nothing, compile=_uncompiled)
     patch(torch.cuda, **dict.fromkeys(("set_device", "synchronize", "empty_cache"), do_nothing))
     load, load_script = torch.load, torch.jit.load
 

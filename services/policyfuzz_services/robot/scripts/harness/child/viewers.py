@@ -76,12 +76,7 @@ class _Window:
         """Returns a context that locks nothing."""
         return nullcontext()
 
-    def sync(self, *_: Any, **__: Any) -> None:
-        """Ends a thread that only draws."""
-        if self.control.episode is None:
-            self.control.stop_if_left_behind()
-
-    render = sync
+    sync = render = do_nothing
 
     def read_pixels(self, *_: Any, depth: bool = False, **__: Any) -> Any:
         """Returns a blank picture, and perhaps its depths."""
