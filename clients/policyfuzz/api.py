@@ -5,7 +5,7 @@ The functions for campaigns are written here. Those of jobs are made from the jo
 
 import typing
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,11 @@ from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.services import ignore_progress
 from policyfuzz_services.domain.spec import Resources
 from policyfuzz_services.domain.summary import Finding, Summary
-from policyfuzz_services.init.generate import InitResult, write_campaign_file
+from policyfuzz_services.init.generate import InitResult, write_campaign_file, write_file_for_script
 from policyfuzz_services.jobs.registry import JOBS
 from policyfuzz_services.jobs.request import AnyJob, Request
 from policyfuzz_services.jobs.summary import JobProgress
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.runtime.files import expand_user_path
 from policyfuzz_services.runtime.user_code import CodeAccess
 from policyfuzz_services.wiring.embedded import EmbeddedJobs
@@ -34,15 +35,53 @@ def init(
     agent: Path | str | None = None,
     scene: Path | str | None = None,
     motion: Path | str | None = None,
+    args: Sequence[str] = (),
+    command: str | Sequence[str] = (),
+    unneeded: str | Sequence[str] = (),
+    keep_script: bool = False,
+    trust_code: bool = False,
+    progress: Callable[[str], None] | None = None,
 ) -> InitResult:
-    """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
+    """Writes a campaign file with mild disturbances. Of all sources, it runs only a script.
 
     Args:
-        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file or policy.
+        source: An environment id, an RL Zoo or Hub folder, a robot's deployment file or policy,
+            or a sim2sim script, which is run from the current directory.
         agent: The policy, where `source` names none or another.
         scene: The same for a robot's MJCF or URDF file.
         motion: The same for the motion that a tracking policy follows.
+        args: The script's command-line arguments.
+        command: The script's variable that holds the speed command, or one for each speed.
+        unneeded: Modules that the script imports but does not need.
+        keep_script: Has the file run the script itself, and derives no adapter.
+        trust_code: Lets the script run.
+        progress: Called with the name of each step of deriving an adapter.
     """
+    if Path(source).suffix.lower() == ".py":
+        if agent or scene or motion:
+            raise SetupError("A script names its own policy, scene and motion; give it only ARGS.")
+        if not trust_code:
+            raise SetupError(f"{source} is Python code; if you trust it, pass --trust-code.")
+        keys = {
+            "file": str(expand_user_path(source).absolute()),
+            "args": list(map(str, args)),
+            "folder": str(Path.cwd()),
+            "command": _split_names(command),
+            "unneeded_modules": _split_names(unneeded),
+        }
+        with closing(EmbeddedJobs(CodeAccess(trusted=True), workers=1)) as host:
+            return write_file_for_script(
+                ScriptSpec.parse(keys, "Invalid option"),
+                expand_user_path(out),
+                keep_script,
+                host.upload,
+                host.describe,
+                progress or (lambda step: None),
+            )
+    if args or command or unneeded or keep_script:
+        raise SetupError(
+            f"ARGS, --command, --unneeded and --keep-script go with a .py script, not {source}."
+        )
     with closing(EmbeddedJobs(CodeAccess(), workers=1)) as host:
         return write_campaign_file(
             str(source),
@@ -177,3 +216,9 @@ def _run_job(request: Request, server: str | None, progress: Callable[..., None]
 
 
 JOB_FUNCTIONS = {name: _make_job_function(job) for name, job in JOBS.items()}
+
+
+def _split_names(names: str | Sequence[str]) -> list[str]:
+    """Returns the names in one or several texts, which commas may separate."""
+    texts = [names] if isinstance(names, str) else names
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]

@@ -99,6 +99,7 @@ def resume(
 
 @command()
 @click.argument("source")
+@click.argument("args", nargs=-1, metavar="[-- ARGS]")
 @click.option(
     "--out", metavar="FILE", type=options.PATH, default="campaign.yaml", show_default=True
 )
@@ -109,18 +110,35 @@ def resume(
 @click.option(
     "--motion", metavar="FILE", type=options.PATH, help="The same for a tracking policy's motion."
 )
-def init(
-    source: str, out: Path, agent: str | None, scene: Path | None, motion: Path | None
-) -> Output:
-    """Write a campaign file for an environment, a Zoo folder, a deployment file or a policy."""
+@click.option(
+    "--command",
+    metavar="NAME",
+    multiple=True,
+    help="The script's variable for the speed command, or three as VX,VY,YAW.  [default: found]",
+)
+@click.option(
+    "--unneeded",
+    metavar="MODULE",
+    multiple=True,
+    help="A module that the script imports but does not need.",
+)
+@click.option("--keep-script", is_flag=True, help="Run the script itself, and derive no adapter.")
+@click.option("--trust-code", is_flag=True, help="Let the script run.")
+def init(source: str, out: Path, **given: Any) -> Output:
+    """Write a campaign file for a sim2sim script, a deployment file, a policy or an environment.
+
+    A script runs from the current directory, with ARGS as its arguments.
+    """
     from policyfuzz import api
     from policyfuzz_services.agent.conversion.formats import holds_code
 
-    written = api.init(source, out, agent=agent, scene=scene, motion=motion)
+    with step_progress("Finding") as progress:
+        written = api.init(source, out, progress=progress, **given)
     if not written.agent:
         more = " --agent FILE"
     else:
-        more = " --trust-code" if holds_code(Path(written.agent)) else ""
+        runs_code = written.adapter == "script" or holds_code(Path(written.agent))
+        more = " --trust-code" if runs_code else ""
     lines = [
         f"Wrote {out}.",
         *notice_text.format_notices(written.notices),

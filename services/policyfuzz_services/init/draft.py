@@ -33,7 +33,7 @@ _COMMENTS = {
 }
 _BLOCK_STYLE_KEYS = (
     *("env", "robot", "held_joints", "command", "observation", "disturbances", "actions", "motion"),
-    *("observation_groups", "terms", "contacts"),
+    *("observation_groups", "terms", "contacts", "script"),
 )
 _UNCONFIRMED_HEADING = (
     "",
@@ -58,6 +58,8 @@ class Draft(Assumptions):
 
     env: dict[str, Any]
     agent: Path | str | None = None
+    agent_keys: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """The agent's keys other than its source."""
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
     hints: dict[str, list[Hint]] = field(default_factory=dict)
     """The comments that follow a key of `env`, by its name."""
@@ -76,7 +78,8 @@ class Draft(Assumptions):
         lines += ["", *self._block_lines("env", self.env, "", folder)]
         lines.append("  # requirements:  # breaking one is a crash")
         lines.append(f"  #   {self.example_requirement}")
-        agent = f"agent: {_flow_text(self.agent, folder)}" if self.agent else "# agent: policy.zip"
+        keys = {"source": self.agent, **self.agent_keys} if self.agent_keys else self.agent
+        agent = f"agent: {_flow_text(keys, folder)}" if self.agent else "# agent: policy.zip"
         return "\n".join(
             [*lines, agent, *self._block_lines("tests", 1_000, "", folder), ""]
         ).lstrip()

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from policyfuzz_services.agent.conversion.policy_source import HUB, PolicySource
 from policyfuzz_services.agent.conversion.target_environment import Describe
 from policyfuzz_services.campaign_file.setup import CampaignFile, recorded_env_id
-from policyfuzz_services.domain.errors import ConflictError, SetupError
+from policyfuzz_services.domain.errors import ConflictError, SetupError, missing_extra_error
+from policyfuzz_services.domain.model import omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import INIT_CHOICE, UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.spec import EnvironmentSpec
@@ -23,6 +25,8 @@ from policyfuzz_services.init.task_defaults import (
     add_task_defaults,
 )
 from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
+from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
 from policyfuzz_services.runtime.files import expand_user_path, write_atomically
 
@@ -36,6 +40,14 @@ class InitResult(WithNotices):
 
     file: str
     agent: str | None
+    adapter: Literal["declared", "script"] | None = omitted_unless_set(None)
+    """For a script: whether the file has an adapter that was proved on it, or runs it as it is."""
+    command: list[str] = omitted_unless_set([])
+    """The script's variables that hold the speed command."""
+    reason: str | None = omitted_unless_set(None)
+    """Why no adapter was proved."""
+    unexplained: list[Unexplained] = omitted_unless_set([])
+    """The columns of the script's observation that no term gives."""
 
 
 def write_campaign_file(
@@ -51,11 +63,7 @@ def write_campaign_file(
 
     `upload` stores a robot's file and returns its hash. `describe` is a simulation service's.
     """
-    if out.exists():
-        raise ConflictError(f"{out} exists; remove it, or choose another --out.")
-    if out.suffix.lower() == ".json":
-        raise SetupError("The file has comments, so it is YAML; end its name in .yaml.")
-
+    _refuse_output(out)
     robots = RobotLoader(source, upload, describe)
     if (path := expand_user_path(source)).suffix.lower() in DEPLOYMENT_SUFFIXES:
         draft = robot_draft(path, _agent_path_or_name(agent), scene, robots.describe_scene)
@@ -71,6 +79,48 @@ def write_campaign_file(
     if draft.env["name"] == ROBOT:
         add_task_defaults(draft, robots)
     CampaignFile.parse({"env": draft.env | {"robot": None}}, source)
+    return _write(draft, out)
+
+
+def write_file_for_script(
+    script: ScriptSpec,
+    out: Path,
+    keep_script: bool,
+    upload: Callable[[bytes], str],
+    describe: Describe,
+    progress: Callable[[str], None],
+) -> InitResult:
+    """Runs a sim2sim script, and writes the campaign file `out` with its adapter if that is proved.
+
+    Otherwise, or with `keep_script`, the file runs the script itself.
+    """
+    _refuse_output(out)
+    if not Path(script.file).is_file():
+        raise SetupError(f"There is no file {script.file}.")
+    if not find_spec("mujoco"):
+        raise missing_extra_error("A script", "mujoco")
+    # Late, since `import policyfuzz` needs no MuJoCo.
+    from policyfuzz_services.init.script_draft import script_draft
+
+    draft = script_draft(script, keep_script, RobotLoader(script.file, upload, describe), progress)
+    return _write(draft, out).replace(
+        adapter="declared" if draft.env["name"] == ROBOT else "script",
+        command=list(draft.command),
+        reason=draft.reason,
+        unexplained=draft.unexplained,
+    )
+
+
+def _refuse_output(out: Path) -> None:
+    """Refuses a path at which no new campaign file can be written."""
+    if out.exists():
+        raise ConflictError(f"{out} exists; remove it, or choose another --out.")
+    if out.suffix.lower() == ".json":
+        raise SetupError("The file has comments, so it is YAML; end its name in .yaml.")
+
+
+def _write(draft: Draft, out: Path) -> InitResult:
+    """Saves a draft as the file `out`."""
     write_atomically(out, draft.text(out).encode())
     notices = [INIT_CHOICE(text=text) for text in draft.remarks]
     notices += [UNCONFIRMED_SETTING(key=key, guess=guess) for key, guess in draft.guesses.items()]

@@ -34,7 +34,7 @@ class RobotLoader:
         self, env: Mapping[str, Any], agent: Path | str | None = None
     ) -> EnvironmentInfo:
         """Returns the description of a draft's `env`. The `agent` may hold its motion."""
-        spec = EnvironmentSpec.parse(_paths_as_text({**env, "name": ROBOT}), self.source)
+        spec = EnvironmentSpec.parse(paths_as_text({**env, "name": ROBOT}), self.source)
         assert spec.robot
         agent_file = agent if isinstance(agent, Path) else None
         robot = store_scene(resolve_paths(spec.robot, Path()), self.upload)
@@ -42,8 +42,8 @@ class RobotLoader:
         return self.describe(spec.replace(robot=robot))
 
 
-def _paths_as_text(value: Any) -> Any:
+def paths_as_text(value: Any) -> Any:
     """Returns a draft's keys with each path as absolute text."""
     if isinstance(value, dict):
-        return {key: _paths_as_text(item) for key, item in value.items()}
+        return {key: paths_as_text(item) for key, item in value.items()}
     return str(value.absolute()) if isinstance(value, Path) else value

@@ -161,6 +161,8 @@ class RobotBatch:
         self._ctrl[rows[:, None], self.robot.motors] = self.targets.update(before, actions)
         if self.setup.scene.has_terrain:
             self._lay_tiles(before)
+        if late := self.setup.spec.target_delay:
+            self.targets.delay(rows, np.arange(len(self.robot.joints)), np.full(len(rows), late))
         controls = self.targets.delayed_controls(rows, before.steps, self._ctrl)
         record = ("qpos", "qvel", *self._outputs_read) if self._is_recorded else ()
         self._records = self.physics.step(rows, self.robot.decimation, controls, record)

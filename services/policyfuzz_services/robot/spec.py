@@ -131,6 +131,10 @@ class RobotSpec(SceneSpec):
     """The bounds on the action: one number, or `[low, high]`."""
     target_clip: list[Annotated[Clip, Field(min_length=2)]] = omitted_unless_set([])
     """Bounds on the targets in radians: a list of one `[low, high]`, or of one for each joint."""
+    target_delay: Whole = omitted_unless_set(0, le=1)
+    """1 if new targets act one physics step late, as in a script that sets its torques before it
+    calls its policy.
+    """
     actions: Annotated[list[ActionTerm], BeforeValidator(as_list)] = omitted_unless_set(
         [], max_length=MAX_TERMS
     )

@@ -117,6 +117,7 @@ class Replay:
             self._actions = self._actions.clip(*setup.spec.action_clip)
         self._batch = new_batch(setup, len(self._rows))
         self._start = self._batch.reset()
+        self._first_targets = self._start.joint_targets[0]
         self.state = self._state_at(self._batch, trace.at_calls["qpos"], trace.at_calls["qvel"])
         """The robot at each policy step, as one row each."""
         self.targets = self._follow_actions()
@@ -149,15 +150,27 @@ class Replay:
 
     def controls(self) -> Array:
         """Returns the `ctrl` of the adapter's model in each physics step from the first call on."""
-        ctrl = np.tile(self._robot.start.ctrl, (len(self._rows), 1))
-        ctrl[:, self._robot.motors] = self.targets
-        return np.asarray(ctrl[steps_of_substeps(self.trace)])
+        ctrl = np.tile(self._robot.start.ctrl, (len(self._rows) + 1, 1))
+        ctrl[:, self._robot.motors] = np.vstack([self._first_targets, self.targets])
+        steps = 1 + steps_of_substeps(self.trace)
+        return np.asarray(ctrl[np.pad(steps, (self.setup.spec.target_delay, 0))[: len(steps)]])
 
     def torques(self) -> Array:
         """Returns the adapter's torques, in the layout of `script_torques`."""
         first, states = self.trace.substep_of_call[0], self.trace.before_substeps
         qpos, qvel = states["qpos"][first:], states["qvel"][first:]
         return joint_torques(self._robot.model, qpos, qvel, self.controls())
+
+    def state_after(self, steps: int) -> RobotState:
+        """Returns the robot so many policy steps after the trace, if its last targets remain."""
+        batch, row = new_batch(self.setup, 1), self._rows[:1]
+        batch.reset()
+        for name in ("qpos", "qvel"):
+            batch.physics.state(name)[:] = self.trace.before_substeps[name][-1]
+        batch.physics.state("ctrl")[:] = self.controls()[-1]
+        batch.physics.step(row, steps * self._robot.decimation)
+        batch.steps[:] = len(self._rows) + steps
+        return batch._make_state(row)
 
     @property
     def _last_substeps(self) -> Array:

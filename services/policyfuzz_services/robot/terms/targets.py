@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from policyfuzz_services.robot.scene.model import RobotModel
 
 _PLAIN_TERM = "position"
-# Each disturbance can add less than one step of lag here. Whole steps are held back before.
-_KEPT_TARGETS = limits.DISTURBANCES + 1
+# Each disturbance can add less than one step of lag here, and `target_delay` up to one. Whole steps
+# are held back before.
+_KEPT_TARGETS = limits.DISTURBANCES + 2
 
 
 def joint_order(spec: RobotSpec, actuated: Sequence[str]) -> Sequence[str]:
