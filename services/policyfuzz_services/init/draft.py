@@ -96,6 +96,8 @@ class Draft(Assumptions):
             lines = [f"{start} {_flow_text(value, folder)}{comment}"]
         elif isinstance(value, list):
             lines = [start + comment, *(f"{inner}- {_flow_text(item, folder)}" for item in value)]
+        elif key == "script":
+            lines = [start, *(f"{inner}{k}: {_flow_text(v, folder)}" for k, v in value.items())]
         else:
             lines = [start + comment]
             for name, item in value.items():

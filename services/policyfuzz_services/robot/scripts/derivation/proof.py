@@ -1,6 +1,5 @@
 """Proves a declared adapter on runs of the script that played no part in deriving it."""
 
-from policyfuzz_services.robot.scripts.trace import Trace
 import copy
 from collections.abc import Mapping, Sequence
 
@@ -18,6 +17,7 @@ from policyfuzz_services.robot.scripts.derivation.fitting import (
 from policyfuzz_services.robot.scripts.derivation.networks import Stretch
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.replay import Replay, script_torques, steps_of_substeps
+from policyfuzz_services.robot.scripts.trace import Trace
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.terms.endings import FALL
 
@@ -62,14 +62,14 @@ class Proof:
             )
         traced = max(len(run.trace.actions) for run in self._runs)
         stops = [
-            run.stop
+            run.stop.partition(", which")[0].rstrip(".")
             for run, replay in zip(self._runs, replays, strict=True)
             if run.stop and len(run.trace.actions) < traced and not self._ends_soon(run, replay)
         ]
         if stops:
             assumptions.guesses["endings"] = (
-                f"A disturbed run stopped where an episode would go on: {stops[0].split(', which')[0]:.300}"
-                ". If that is a safety stop of the robot's, state it under robot.endings."
+                f"A disturbed run stopped where an episode would go on: {stops[0]:.300}. If that "
+                "is a safety stop of the robot's, state it under robot.endings."
             )
         elif FALL in setup.endings and setup.spec.task_name == "locomotion":
             tilt = max(replay.state.tilt[: replay.live_steps].max() for replay in replays)
@@ -170,8 +170,6 @@ class Proof:
             errors.max(initial=0) > _LARGEST_SPEED_ERROR
             or is_off.sum() > (1 - _USUAL_SHARE) * count + 2
         ):
-            import os
-            if os.environ.get("V"): print(np.quantile(errors,[.5,.9,.98,.999,1]), is_off.sum(), count)
             raise NotDerivedError(
                 "The same torques move the script's robot otherwise than the adapter's, first "
                 f"{self._moment(replay, steps[is_off.argmax()])}. The script may push it, reset "
