@@ -63,6 +63,8 @@ class Draft(Assumptions):
     example_requirement: str = "steady: always(abs(observation[0]) < 1)"
     hints: dict[str, list[Hint]] = field(default_factory=dict)
     """The comments that follow a key of `env`, by its name."""
+    comments: dict[str, str] = field(default_factory=dict)
+    """The comments on a key's own line, where they are not the usual ones."""
 
     def text(self, file: Path) -> str:
         """Returns the YAML text of the campaign file that will be saved as `file`.
@@ -88,7 +90,8 @@ class Draft(Assumptions):
         self, key: str, value: Any, indent: str, folder: Path, is_block: bool = False
     ) -> list[str]:
         """Returns the YAML lines of one key with its comments: a block for a section, or a line."""
-        comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS and not is_block else ""
+        text = self.comments.get(key, _COMMENTS.get(key))
+        comment = f"  # {text}" if text and not is_block else ""
         start, inner = f"{indent}{_flow_text(key, folder)}:", f"{indent}  "
         if not (is_block or key in _BLOCK_STYLE_KEYS) or not (
             value and isinstance(value, dict | list)

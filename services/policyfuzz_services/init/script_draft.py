@@ -1,7 +1,7 @@
 """Drafts a campaign file from a sim2sim script: a proved adapter, or else the script itself."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from policyfuzz_services.robot.importers.deployment_file import command_keys
 from policyfuzz_services.robot.scripts.derivation.derive import Derivation
 from policyfuzz_services.robot.scripts.derivation.excitations import Run
 from policyfuzz_services.robot.scripts.derivation.fitting import NotDerivedError
+from policyfuzz_services.robot.scripts.derivation.networks import Stretch
 from policyfuzz_services.robot.scripts.derivation.proof import Proof
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.environment.keys import ROBOT_KEYS
@@ -36,6 +37,7 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 # Networks magnify the rounding of their inputs, and each library rounds in its own way.
 _ACTION_TOLERANCE = 1e-3
 _COMPARED_STEPS = 400
+_COMMENTS = dict.fromkeys(("armature", "torque_limit"), "as the script sets it")
 
 
 @dataclass(kw_only=True)
@@ -44,6 +46,7 @@ class ScriptDraft(Draft):
 
     command: Sequence[str] = ()
     """The script's variables that hold the speed command."""
+    comments: dict[str, str] = field(default_factory=_COMMENTS.copy)
     reason: str | None = None
     unexplained: list[Unexplained] = field(default_factory=list)
 
@@ -113,7 +116,7 @@ def _declared_draft(
     proof = Proof(setup, runs)
     proof.check(derivation.wiring.groups)
     undisturbed = [r for run, r in zip(runs, proof.replays, strict=True) if run.has_own_actions]
-    _check_policy(campaign, undisturbed, files, loader)
+    _check_policy(campaign, undisturbed, derivation.wiring.groups, files, loader)
     proof.describe(draft)
     return draft
 
@@ -133,7 +136,11 @@ def _read_back(draft: Draft, loader: RobotLoader, files: dict[str, bytes]) -> Ca
 
 
 def _check_policy(
-    campaign: CampaignSpec, replays: Sequence[Replay], files: dict[str, bytes], loader: RobotLoader
+    campaign: CampaignSpec,
+    replays: Sequence[Replay],
+    groups: Mapping[str, Stretch],
+    files: dict[str, bytes],
+    loader: RobotLoader,
 ) -> None:
     """Refuses an agent that does not give the script's actions, in runs that left those alone."""
     spaces, row = loader.describe(campaign.env).spaces, np.zeros(1, np.int64)
@@ -142,7 +149,8 @@ def _check_policy(
     if not replays:
         raise NotDerivedError("No undisturbed run was long enough to compare the policy's file.")
     for replay in replays:
-        inputs, expected = replay.inputs(), replay.trace.actions.clip(*spaces.action.bounds())
+        inputs = replay.inputs() | {name: s.values(replay.trace) for name, s in groups.items()}
+        expected = replay.trace.actions.clip(*spaces.action.bounds())
         start = PolicyStart(policy=campaign.agent, spaces=spaces, seeds=row)
         with closing(agent.open(start)) as session:
             for step in range(min(replay.live_steps, _COMPARED_STEPS)):

@@ -12,6 +12,7 @@ from policyfuzz_services.robot.scripts.derivation.sources import (
     Samples,
     Source,
     list_sources,
+    starts_blind,
 )
 
 _MAX_STRIDE, _MAX_AGE = 10, 2
@@ -89,6 +90,7 @@ class _Matcher:
 
     def __init__(self, samples: Samples) -> None:
         self._samples, self._gates, sources = samples, Gates(samples), list_sources(samples)
+        self._first_step = int(starts_blind(samples.replays[0].trace))
         self._table = np.hstack([source.values for source in sources])
         self._elements = [(s, element) for s in sources for element in range(s.values.shape[1])]
 
@@ -96,7 +98,7 @@ class _Matcher:
         """Returns the explanation of a column that repeats no other."""
         extremes = float(values.min()), float(values.max())
         for age in range(_MAX_AGE + 1):
-            rows = np.flatnonzero(self._samples.steps >= age)
+            rows = np.flatnonzero(self._samples.steps >= age + self._first_step)
             column, rows = values[rows], rows - age
             if np.ptp(column) < 1e-7 * (1 + abs(column[0])):
                 return Column(Reading(extremes=extremes, constant=shortest(column[0])), age)

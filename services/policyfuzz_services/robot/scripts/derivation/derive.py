@@ -257,6 +257,11 @@ class Derivation(Assumptions):
     def _start_keys(self, keys: Keys) -> Keys:
         """Returns the `start` that is nearest to the script's, and notes any difference."""
         if keys.get("task") == "tracking" and "duration" not in keys.get("motion", {}):
+            if self._start_error(keys) > _SIMILAR_START:
+                self.remarks.append(
+                    "The script does not start at rest in the motion's first pose, so the step "
+                    "from its own start into the motion is tested only with --keep-script."
+                )
             return {}
         starts = [{"start": start} for start in self._start_candidates(keys)]
         errors = [self._start_error(keys | start) for start in starts]
@@ -276,11 +281,9 @@ class Derivation(Assumptions):
     def _start_error(self, keys: Keys) -> float:
         """Returns the largest difference between an adapter's first state and the script's."""
         state = new_batch(self._load(keys), 1).reset()
-        return max(
-            float(np.abs(run.trace.at_calls[name][0] - getattr(state, name)[0]).max())
-            for run in self._runs
-            for name in ("qpos", "qvel")
-        )
+        ours = np.concatenate([state.qpos[0], state.qvel[0]])
+        theirs = [np.hstack([r.trace.at_calls[n][0] for n in ("qpos", "qvel")]) for r in self._runs]
+        return float(np.abs(np.array(theirs) - ours).max())
 
 
 def _load_scene(trace: Trace) -> Any:

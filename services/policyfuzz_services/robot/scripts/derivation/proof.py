@@ -15,6 +15,7 @@ from policyfuzz_services.robot.scripts.derivation.fitting import (
     agree,
 )
 from policyfuzz_services.robot.scripts.derivation.networks import Stretch
+from policyfuzz_services.robot.scripts.derivation.sources import starts_blind
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.replay import Replay, script_torques, steps_of_substeps
 from policyfuzz_services.robot.scripts.trace import Trace
@@ -24,6 +25,7 @@ from policyfuzz_services.robot.terms.endings import FALL
 # In m/s or rad/s after one physics step. MuJoCo's solver stops short of the exact solution, so
 # a step now and then magnifies the rounding.
 _USUAL_SPEED_ERROR, _LARGEST_SPEED_ERROR, _USUAL_SHARE = 1e-4, 0.05, 0.98
+_ENOUGH_ITERATIONS = 20
 _LEAST_TILT, _STEPS_TO_AN_ENDING = 0.8, 3
 
 
@@ -55,6 +57,11 @@ class Proof:
             f"{sum(r.live_steps for r in replays):,} steps of {len(replays)} fresh runs, which "
             f"lasted up to {longest * seconds:.3g} s."
         )
+        if starts_blind(replays[0].trace):
+            assumptions.remarks.append(
+                "The first frame was not compared: the script makes it before MuJoCo has computed "
+                "any sensor, while the adapter's has their true values."
+            )
         if longest + _STEPS_TO_AN_ENDING < max(setup.horizon, setup.task.motion_steps):
             assumptions.guesses["horizon"] = (
                 f"No run of the script lasted longer than {longest * seconds:.3g} s without a "
@@ -107,7 +114,10 @@ class Proof:
         inputs = replay.inputs()
         for name, stretch in groups.items():
             expected, actual = stretch.values(replay.trace), inputs[name]
-            if not (differs := ~agree(actual, expected)[: replay.live_steps]).any():
+            differs = ~agree(actual, expected)[: replay.live_steps]
+            if starts_blind(replay.trace):
+                differs &= np.arange(len(differs))[:, None] > replay.frame.layouts[name].ages
+            if not differs.any():
                 continue
             step, column = np.argwhere(differs)[0]
             label = replay.frame.names[replay.frame.layouts[name].columns[column]]
@@ -152,10 +162,12 @@ class Proof:
             getattr(model, name)[:] = getattr(trace.model, name)
         data, controls = mujoco.MjData(model), replay.controls()
         data.mocap_pos[:], data.mocap_quat[:] = (values[0] for values in goals)
-        data.qacc_warmstart[:] = _first_warm_start(trace)
         count = min(int((steps < replay.live_steps).sum()), len(steps) - 1)
         next_qpos, next_qvel = np.empty_like(qpos[:count]), np.empty_like(qvel[:count])
+        warm_starts = _warm_starts(trace, count)
         for index in range(count):
+            if warm_starts:
+                data.qacc_warmstart[:] = warm_starts[index]
             data.qpos[:], data.qvel[:], data.ctrl[:] = qpos[index], qvel[index], controls[index]
             mujoco.mj_step(model, data)
             next_qpos[index], next_qvel[index] = data.qpos, data.qvel
@@ -177,14 +189,17 @@ class Proof:
             )
 
 
-def _first_warm_start(trace: Trace) -> Array:
-    """Returns the acceleration from which the script's solver set out after the first call.
+def _warm_starts(trace: Trace, count: int) -> list[Array]:
+    """Returns the acceleration from which the script's solver set out in the policy's first steps.
 
-    A solver with few iterations depends on that.
+    There are none for a solver with enough iterations, whose result does not depend on them.
     """
-    data, first = mujoco.MjData(trace.model), trace.substep_of_call[0]
-    for index in range(first):
+    if trace.model.opt.iterations >= _ENOUGH_ITERATIONS:
+        return []
+    data, first, starts = mujoco.MjData(trace.model), trace.substep_of_call[0], []
+    for index in range(first + count):
         for name in ("qpos", "qvel", "ctrl"):
             getattr(data, name)[:] = trace.before_substeps[name][index]
+        starts.append(data.qacc_warmstart.copy())
         mujoco.mj_step(trace.model, data)
-    return np.array(data.qacc_warmstart)
+    return starts[first:]

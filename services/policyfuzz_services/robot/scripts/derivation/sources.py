@@ -11,6 +11,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.scripts.replay import Replay
+from policyfuzz_services.robot.scripts.trace import Trace
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS
 from policyfuzz_services.robot.terms.registry import OBSERVATIONS
@@ -64,6 +65,11 @@ class Samples:
         read = OBSERVATIONS.find(keys.get("term", "expression")).bind(parameters, "A term")
         states = [r.state.stale if keys.get("stale") else r.state for r in self.replays]
         return self.join(list(map(read, states)))
+
+
+def starts_blind(trace: Trace) -> bool:
+    """Whether a script first calls its policy while MuJoCo's sensors and poses are still 0."""
+    return "xquat" in trace.at_calls and not trace.at_calls["xquat"][0, 1:].any()
 
 
 def list_sources(samples: Samples) -> list[Source]:
