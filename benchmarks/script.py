@@ -1,0 +1,53 @@
+"""Whole campaigns on sim2sim scripts and on the adapters derived from them, beside each script."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import policyfuzz
+from benchmarks.measuring import Sheet, campaign
+from tests.scripts.catalogue import STYLES, Style
+
+_CALLS = 1_500
+_SCRIPT_TESTS, _DERIVED_TESTS = "--tests=384", "--tests=2304"
+
+
+def measure(sheet: Sheet) -> None:
+    if not (data := os.environ.get("POLICYFUZZ_TEST_DATA")):
+        print("  skipped, since POLICYFUZZ_TEST_DATA is not set")
+        return
+    style, robots = STYLES["legged_gym"], Path(data, "robots").resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        kept, derived = Path(scratch, "script.yaml"), Path(scratch, "derived.yaml")
+        _init(style, robots, kept, "script")
+        sheet.below("init, with the proof", _init(style, robots, derived, "declared"), "s", 60)
+
+        def alone() -> float:
+            return _CALLS / float(style.run_alone(robots, _CALLS, timed=True)["seconds"])
+
+        for label, file, tests, bound in (
+            ("the script's campaign", kept, _SCRIPT_TESTS, 1.5),
+            ("the derived adapter's campaign", derived, _DERIVED_TESTS, 5),
+        ):
+            run = campaign(file, tests, "--trust-code", baselines=[alone])
+            sheet.figure("the script alone, without viewer and sleeps", run.baselines[0], "steps/s")
+            sheet.figure(label, run.action_rate, "steps/s")
+            sheet.at_least(
+                "  over the script alone", run.action_rate / run.baselines[0], "times", bound
+            )
+
+
+def _init(style: Style, robots: Path, out: Path, adapter: str) -> float:
+    """Writes a campaign file with this kind of adapter, and returns the seconds that it took."""
+    started = time.perf_counter()
+    result = policyfuzz.init(
+        style.file,
+        out,
+        args=style.args(robots),
+        keep_script=adapter == "script",
+        trust_code=True,
+    )
+    if result.adapter != adapter:
+        raise SystemExit(f"No adapter was derived from {style.file}.")
+    return time.perf_counter() - started
