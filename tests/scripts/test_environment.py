@@ -331,4 +331,4 @@ def test_campaign_needs_trust_repeats_and_notices_an_edit(cli, walker, tmp_path)
         for notice in cli("resume", "1", "--trust-code", "--json").json["notices"]
         if notice["code"] == "stale-campaign"
     ]
-    assert stale["facts"]["changed"] == [str((folder / "policy.onnx").resolve())]
+    assert stale["facts"]["changed"] == ["policy.onnx"]

@@ -184,13 +184,13 @@ def policy_code_names(policy: PolicySpec) -> list[str]:
 
 
 def _script_hashes(manifest: Manifest) -> dict[str, str]:
-    """Returns a hash of each file that the manifest's script reads, by its path."""
-    script, hashes = manifest.environment.script, {}
-    for name in script.files if script else ():
-        try:
-            hashes[name] = _short_hash(Path(name).read_bytes())
-        except OSError:
-            hashes[name] = "missing"
+    """Returns a hash of the files that the manifest's script reads, for each of their names."""
+    script, hashes = manifest.environment.script, dict[str, str]()
+    for file in map(Path, script.files if script else ()):
+        content = b""
+        with suppress(OSError):
+            content = file.read_bytes()
+        hashes[file.name] = _short_hash(hashes.get(file.name, "").encode() + content)
     return hashes
 
 

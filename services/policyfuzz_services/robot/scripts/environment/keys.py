@@ -20,6 +20,11 @@ ROBOT_KEYS = (
 )
 """The keys that `env.robot` may have beside a script."""
 GROUND_KINDS = ("slope", "rough_ground", "steps")
+# What these do depends on no state, and they only choose among a policy's actions.
+_FORESEEABLE_KINDS = {
+    *("kick", "push", "friction", "mass", "motor_strength", "damping", "command"),
+    *("action_delay", "action_dropout"),
+}
 _DERIVE = "use the adapter that policyfuzz init derives from the script"
 
 
@@ -29,6 +34,17 @@ def resolve_script_paths(script: ScriptSpec, folder: Path) -> ScriptSpec:
         file=resolve_in_folder(folder, script.file),
         folder=resolve_in_folder(folder, script.folder or "."),
     )
+
+
+def is_foreseeable(env: EnvironmentSpec) -> bool:
+    """Whether a script's process can apply all the disturbances by itself, from a rehearsal."""
+    kinds = [
+        disturbance.kind
+        for disturbance in env.disturbances.values()
+        if not str(disturbance.parameters.get("path")).startswith("model.")
+        or disturbance.kind != "attribute"
+    ]
+    return _FORESEEABLE_KINDS.issuperset(kinds) and kinds.count("action_delay") <= 1
 
 
 def check_script_keys(env: EnvironmentSpec) -> ScriptSpec:

@@ -67,7 +67,9 @@ class ScriptRobot(RobotModel):
             limit_forces(model, plain[model.actuator_ctrllimited[plain].astype(bool)])
         model.actuator_biastype[plain] = _AFFINE
         if spec.torque_limit:
-            stated = per_joint(spec.torque_limit, self.names, "torque_limit", np.inf)
+            stated = per_joint(
+                spec.torque_limit, self.names, "torque_limit", np.inf, self.joint_names
+            )
             limits = (stated / np.abs(model.actuator_gear[motors, 0]))[:, None]
             is_limited = model.actuator_forcelimited[motors, None]
             ranges = np.where(is_limited, model.actuator_forcerange[motors], [-np.inf, np.inf])

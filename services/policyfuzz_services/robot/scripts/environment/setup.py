@@ -8,6 +8,7 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.compiling import Scene
 from policyfuzz_services.robot.scripts.environment import notices
+from policyfuzz_services.robot.scripts.environment.keys import is_foreseeable
 from policyfuzz_services.robot.scripts.environment.model import ScriptRobot
 from policyfuzz_services.robot.scripts.environment.survey import survey_script
 from policyfuzz_services.robot.setup import RobotSetup
@@ -20,11 +21,6 @@ from policyfuzz_services.rollout.disturbances.declared import find_disturbance_k
 from policyfuzz_services.rollout.disturbances.elementwise import ObservationDisturbance
 from policyfuzz_services.runtime.user_code import CodeAccess
 
-# What these do depends on no state, and they only choose among a policy's actions.
-_FORESEEABLE_KINDS = {
-    *("kick", "push", "friction", "mass", "motor_strength", "damping", "command"),
-    *("action_delay", "action_dropout"),
-}
 _TARGET_SIGNALS = ("action_rate", "joint_shaking", "joint_chatter", "joint_targets")
 
 
@@ -44,8 +40,7 @@ class ScriptSetup(RobotSetup):
         self.disturbs_observation = any(
             issubclass(find_disturbance_kind(kind), ObservationDisturbance) for kind in kinds
         )
-        delays = [d for d in env.disturbances.values() if d.kind == "action_delay"]
-        self.can_run_ahead = kinds <= _FORESEEABLE_KINDS and len(delays) <= 1
+        self.can_run_ahead = is_foreseeable(env)
         """Whether the processes may take many steps in a row, which changes no result."""
         self.scene = Scene(
             model=outline.model,
@@ -78,9 +73,13 @@ class ScriptSetup(RobotSetup):
 
     def _with_controls(self, spec: RobotSpec) -> RobotSpec:
         """Returns the keys with those that say how actions become targets."""
-        self.knows_targets = bool(spec.action_scale or any(term.scale for term in spec.actions))
-        self._why_unknown = ""
-        return spec if self.knows_targets else spec.replace(action_scale=[0.0])
+        self.knows_targets, self._why_unknown = True, ""
+        if spec.action_scale or any(term.scale for term in spec.actions):
+            return spec
+        if isinstance(fitted := self.survey.control_keys, dict):
+            return RobotSpec.model_validate(fitted | spec.model_dump())
+        self.knows_targets, self._why_unknown = False, fitted
+        return spec.replace(action_scale=[0.0])
 
     def _with_task(self, spec: RobotSpec, motion: bytes | None) -> tuple[RobotSpec, bytes | None]:
         """Returns the keys with the task that the script shows, and any motion in its actor."""

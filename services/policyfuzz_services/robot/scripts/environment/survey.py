@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
@@ -12,7 +13,10 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.environment import ScriptInfo
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.robot.scripts.derivation.controls import fit_controls
+from policyfuzz_services.robot.scripts.derivation.excitations import control_runs, trace_runs
 from policyfuzz_services.robot.scripts.environment.columns import InputColumns, column_probe
+from policyfuzz_services.robot.scripts.environment.keys import CONTROL_KEYS
 from policyfuzz_services.robot.scripts.harness.commands import check_command
 from policyfuzz_services.robot.scripts.harness.messages import ScriptEndedError
 from policyfuzz_services.robot.scripts.harness.script import Script
@@ -42,6 +46,15 @@ class SurveyedScript:
             # A script may stop itself at the probe's large actions.
             trace = self._longest
         return InputColumns(trace)
+
+    @cached_property
+    def control_keys(self) -> dict[str, Any] | str:
+        """The fitted keys that say how the script drives its joints, or else why there are none."""
+        try:
+            fitted = fit_controls([run.trace for run in trace_runs(self.script, control_runs())])
+        except SetupError as error:
+            return str(error)
+        return {key: fitted[key] for key in CONTROL_KEYS if key in fitted}
 
     def undisturbed(self, steps: int) -> Trace:
         """Returns a run of at least so many steps, and refuses a script that ends sooner."""
