@@ -7,13 +7,14 @@ import typing
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from policyfuzz import embedded, signatures
 from policyfuzz.campaign import Campaign
 from policyfuzz_services.campaign_file.setup import Setup, stored_code
-from policyfuzz_services.domain.errors import InfrastructureError, SetupError
+from policyfuzz_services.domain.errors import InfrastructureError, SetupError, missing_extra_error
 from policyfuzz_services.domain.notices.notice import WithNotices
 from policyfuzz_services.domain.services import ignore_progress
 from policyfuzz_services.domain.spec import Resources
@@ -60,18 +61,10 @@ def init(
     if Path(source).suffix.lower() == ".py":
         if agent or scene or motion:
             raise SetupError("A script names its own policy, scene and motion; give it only ARGS.")
-        if not trust_code:
-            raise SetupError(f"{source} is Python code; if you trust it, pass --trust-code.")
-        keys = {
-            "file": str(expand_user_path(source).absolute()),
-            "args": list(map(str, args)),
-            "folder": str(Path.cwd()),
-            "command": _split_names(command),
-            "unneeded_modules": _split_names(unneeded),
-        }
+        script = _script_spec(source, args, command, unneeded, trust_code)
         with closing(EmbeddedJobs(CodeAccess(trusted=True), workers=1)) as host:
             return write_file_for_script(
-                ScriptSpec.parse(keys, "Invalid option"),
+                script,
                 expand_user_path(out),
                 keep_script,
                 host.upload,
@@ -143,6 +136,10 @@ def resume(
 def check(
     file: Path | str | None = None,
     *,
+    against: Path | str | None = None,
+    args: Sequence[str] = (),
+    command: str | Sequence[str] = (),
+    unneeded: str | Sequence[str] = (),
     trust_code: bool = False,
     progress: Callable[[str], None] | None = None,
     **options: object,
@@ -150,9 +147,48 @@ def check(
     """Examines the set-up that `run` would get, and returns what passed and what did not.
 
     Args:
+        against: A sim2sim script, or a deployment's log as an `.npz` or a CSV. The file's robot
+            and agent are then compared with that instead, and each difference is a finding.
+        args: The script's command-line arguments. It is run from the current directory.
+        command: The script's variable that holds the speed command, or one for each speed.
+        unneeded: Modules that the script imports but does not need.
         progress: Called with the name of each check as it begins.
     """
-    return embedded.check_setup(Setup.of(file, options, trust_code), progress or ignore_progress)
+    is_script = against is not None and Path(against).suffix.lower() == ".py"
+    if (args or command or unneeded) and not is_script:
+        raise SetupError("ARGS, --command and --unneeded go with --against SCRIPT.py.")
+    setup, progress = Setup.of(file, options, trust_code), progress or ignore_progress
+    if against is None:
+        return embedded.check_setup(setup, progress)
+    if not find_spec("mujoco"):
+        raise missing_extra_error("--against", "mujoco")
+    # Late, since `import policyfuzz` needs no MuJoCo.
+    from policyfuzz_services.wiring.against import check_against
+
+    if is_script:
+        script = _script_spec(against, args, command, unneeded, trust_code)
+        return check_against(setup, script, progress)
+    return check_against(setup, expand_user_path(against), progress)
+
+
+def _script_spec(
+    file: Path | str,
+    args: Sequence[str],
+    command: str | Sequence[str],
+    unneeded: str | Sequence[str],
+    trust_code: bool,
+) -> ScriptSpec:
+    """Returns the keys of a script that runs from the current directory, if it is trusted."""
+    if not trust_code:
+        raise SetupError(f"{file} is Python code; if you trust it, pass --trust-code.")
+    keys = {
+        "file": str(expand_user_path(file).absolute()),
+        "args": list(map(str, args)),
+        "folder": str(Path.cwd()),
+        "command": _split_names(command),
+        "unneeded_modules": _split_names(unneeded),
+    }
+    return ScriptSpec.parse(keys, "Invalid option")
 
 
 def _open_finished_campaign(path: Path, summary: Summary) -> Campaign:

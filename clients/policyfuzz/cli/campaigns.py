@@ -99,7 +99,6 @@ def resume(
 
 @command()
 @click.argument("source")
-@click.argument("args", nargs=-1, metavar="[-- ARGS]")
 @click.option(
     "--out", metavar="FILE", type=options.PATH, default="campaign.yaml", show_default=True
 )
@@ -110,18 +109,7 @@ def resume(
 @click.option(
     "--motion", metavar="FILE", type=options.PATH, help="The same for a tracking policy's motion."
 )
-@click.option(
-    "--command",
-    metavar="NAME",
-    multiple=True,
-    help="The script's variable for the speed command, or three as VX,VY,YAW.  [default: found]",
-)
-@click.option(
-    "--unneeded",
-    metavar="MODULE",
-    multiple=True,
-    help="A module that the script imports but does not need.",
-)
+@options.script
 @click.option("--keep-script", is_flag=True, help="Run the script itself, and derive no adapter.")
 @click.option("--trust-code", is_flag=True, help="Let the script run.")
 def init(source: str, out: Path, **given: Any) -> Output:
@@ -149,15 +137,28 @@ def init(source: str, out: Path, **given: Any) -> Output:
 
 @command()
 @options.setup
+@click.option(
+    "--against",
+    metavar="SCRIPT.py|LOG",
+    type=options.PATH,
+    help="Compare the file's robot with a sim2sim script, or with a log as an .npz or a CSV.",
+)
+@options.script
 @options.optional_server
 def check(file: Path | None, server: str | None, **given: Any) -> Output:
-    """Examine a set-up without starting a campaign."""
+    """Examine a set-up without starting a campaign, or compare it with a script or a log.
+
+    A script runs from the current directory, with ARGS as its arguments.
+    """
     from policyfuzz import api
 
     with step_progress("Checking") as progress:
         if server:
             from policyfuzz.server import Server
 
+            local = [given.pop(key) for key in ("against", "args", "command", "unneeded")]
+            if any(local):
+                raise SetupError("--against and a script's options work here; leave out --server.")
             with Server(server) as remote:
                 findings = remote.check(file, progress=progress, **given)
         else:
@@ -170,6 +171,12 @@ def check(file: Path | None, server: str | None, **given: Any) -> Output:
         "cautions": [finding.detail for finding in findings if finding.caution],
         "notices": [finding.notice.model_dump() for finding in findings if finding.notice],
     }
+    if given.get("against"):
+        document["differences"] = [
+            {"part": finding.name, "harmless": finding.passed, **notice.facts}
+            for finding in findings
+            if (notice := finding.notice) and "key" in notice.facts
+        ]
     if any(finding.infrastructure for finding in failed):
         return Output(document, "\n".join(lines), BROKEN)
     return Output(document, "\n".join(lines), WRONG_INPUT if failed else 0)

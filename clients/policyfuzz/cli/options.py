@@ -87,6 +87,22 @@ workers = click.option("--workers", metavar="N", help="Worker processes.  [defau
 trust_code = click.option(
     "--trust-code", is_flag=True, help="Run code that a model file or a stored campaign names."
 )
+script = _combine(
+    click.argument("args", nargs=-1, metavar="[-- ARGS]"),
+    click.option(
+        "--command",
+        metavar="NAME",
+        multiple=True,
+        help="The script's variable for the speed command, or three as VX,VY,YAW.  "
+        "[default: found]",
+    ),
+    click.option(
+        "--unneeded",
+        metavar="MODULE",
+        multiple=True,
+        help="A module that the script imports but does not need.",
+    ),
+)
 
 
 def gate(function: F) -> F:

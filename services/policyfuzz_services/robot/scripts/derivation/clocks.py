@@ -77,7 +77,7 @@ def fit_clock(column: Array, rows: Array, samples: Samples, gates: Gates) -> Clo
         return None
     seconds = samples.setup.robot.step_seconds
     rate = np.arccos(cosine) / (2 * np.pi * seconds)
-    clock = _refine(steps[is_running] * seconds, column[is_running], rate)
+    clock = refine_clock(steps[is_running] * seconds, column[is_running], rate)
     expected = clock.scale * np.sin(2 * np.pi * (steps * seconds / clock.period + clock.offset))
     differs = ~agree(expected, column)
     if (differs & is_running).any():
@@ -88,7 +88,7 @@ def fit_clock(column: Array, rows: Array, samples: Samples, gates: Gates) -> Clo
     return gate and replace(clock, gate=gate, resting=shortest(at_rest[0]))
 
 
-def _refine(times: Array, values: Array, rate: float) -> Clock:
+def refine_clock(times: Array, values: Array, rate: float) -> Clock:
     """Returns the sine through these values, whose frequency is about `rate`."""
 
     def fit(rate: float) -> tuple[Array, Array, Array]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -54,19 +55,20 @@ def read_table(path: Path) -> MotionTable:
     return MotionTable(values, [] if is_numbered else joints, orders.get(axes), fps)
 
 
-def _read_cells(path: Path) -> tuple[list[str], Array]:
-    """Returns the header, which may be empty, and the numbers below it."""
-    most = limits.MOTION_FRAMES + _MAX_HEADING_LINES
+def read_rows(path: Path, most: int) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number and the cells of each line that is not empty, whatever parts the cells.
+
+    A file may have `most` rows below its title and its header.
+    """
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         filled = ((n, line) for n, line in enumerate(file, 1) if line.strip(' \t\n,;"'))
-        lines = dict(islice(filled, most + 1))
-    if len(lines) > most:
-        raise LimitError(f"It has more than {limits.MOTION_FRAMES:,} frames, which is the limit.")
+        lines = dict(islice(filled, most + _MAX_HEADING_LINES + 1))
+    if len(lines) > most + _MAX_HEADING_LINES:
+        raise LimitError(f"It has more than {most:,} frames, which is the limit.")
     if any("\0" in line for line in islice(lines.values(), 2)):
         raise SetupError("It is not text in UTF-8; save it so.")
     longest = max(islice(lines.values(), _MAX_HEADING_LINES), key=len, default="")
     delimiter = next((mark for mark in ";\t," if mark in longest), " ")
-    header, rows = list[str](), list[Array]()
     for number, line in lines.items():
         try:
             cells = next(csv.reader([line.rstrip()], delimiter=delimiter, skipinitialspace=True))
@@ -74,9 +76,17 @@ def _read_cells(path: Path) -> tuple[list[str], Array]:
             raise SetupError(f"Line {number} cannot be read ({error}).") from error
         while cells and not cells[-1].strip():
             cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _read_cells(path: Path) -> tuple[list[str], Array]:
+    """Returns the header, which may be empty, and the numbers below it."""
+    header, rows = list[str](), list[Array]()
+    for number, cells in read_rows(path, limits.MOTION_FRAMES):
         # Where commas do not part the cells, they may be decimal marks.
         numbers = [cell.replace(",", ".") for cell in cells]
-        if (not rows or line.startswith("#")) and not _is_frame(numbers):
+        if (not rows or cells[0].startswith("#")) and not _is_frame(numbers):
             names = [_UNIT.sub("", cell.strip("# \t")) for cell in cells]
             # A title or a row of units has fewer different words than the header.
             header = max(header, names, key=lambda row: len(set(row)))

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -97,13 +97,18 @@ def _read_onnx(path: Path, spec: MotionSpec) -> Motion:
 
 
 def _read_npz(path: Path, spec: MotionSpec) -> Motion:
-    """Returns the motion in NumPy's archive. Arrays that it does not need may be pickled."""
+    """Returns the motion in NumPy's archive."""
+    return _from_arrays(read_arrays(path, _USED_ARRAYS.__contains__), spec)
+
+
+def read_arrays(path: Path, is_used: Callable[[str], object]) -> dict[str, Array]:
+    """Returns the arrays of an `.npz` that are used, by name. The others may be pickled."""
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
             _refuse_large(sum(member.file_size for member in archive.infolist()), "It unpacks to")
             for member in archive.namelist():
-                if (name := member.removesuffix(".npy")) not in _USED_ARRAYS:
+                if not is_used(name := member.removesuffix(".npy")):
                     continue
                 try:
                     with archive.open(member) as file:
@@ -115,7 +120,7 @@ def _read_npz(path: Path, spec: MotionSpec) -> Motion:
                     ) from error
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise SetupError(f"It is damaged, or is no .npz file ({describe(error):.100}).") from error
-    return _from_arrays(arrays, spec)
+    return arrays
 
 
 def _read_csv(path: Path, spec: MotionSpec) -> Motion:

@@ -1,0 +1,1 @@
+"""Compares a declared adapter with a script or a recorded log, and names each difference."""

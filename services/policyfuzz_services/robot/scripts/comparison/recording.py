@@ -1,0 +1,100 @@
+"""What a script or a log has shown, with what it leaves uncertain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.robot.scripts.derivation.excitations import control_runs, trace_runs
+from policyfuzz_services.robot.scripts.harness.commands import check_command, suggest_command
+from policyfuzz_services.robot.scripts.harness.script import Script
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
+from policyfuzz_services.robot.scripts.trace import Excitation, Trace
+
+# Small commands are among these, since many scripts treat a command below some size as none.
+_COMMANDS = (
+    *((0.4, 0.0, 0.0), (0.6, 0.2, -0.3), (0.2, -0.3, 0.5), (0.0, 0.0, 0.0), (-0.4, 0.1, 0.2)),
+    *((0.03, 0.0, 0.0), (0.0, 0.07, 0.0), (0.0, 0.0, -0.15), (0.3, 0.3, -0.5), (0.5, -0.1, 0.4)),
+)
+_STEPS_PER_COMMAND = 20
+_KICKS = {10: (0.3, 0.3, 0.0), 30: (-0.5, -0.4, 0.0), 50: (0.4, 0.8, 0.0)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """The runs of a script, or the one run in a log."""
+
+    source: str
+    """"script" or "log"."""
+    traces: list[Trace]
+    """In the first, the policy acts undisturbed."""
+    ordinary: int = 1
+    """How many of the first traces have no actions that are far from the policy's own."""
+    action_output: str = "0"
+    """The key of the action among the outputs of the last network."""
+    blurred: list[list[Trace]] = field(default_factory=list)
+    """Copies of the traces in which each number is off by as much as its digits allow."""
+    guessed: list[Trace] = field(default_factory=list)
+    """A copy of the traces with other values for all that was not recorded, if anything."""
+    logged: Arrays = field(default_factory=dict)
+    """A log's `target` and `tau` for each degree of freedom, or NaN, if it has them."""
+    rounding: Arrays = field(default_factory=dict)
+    """The most by which each of those values is off."""
+    times: Array | None = None
+    """A log's time of each step in seconds, if it has that."""
+    remarks: list[str] = field(default_factory=list)
+    """How the script was run or the log was read, where there was a choice."""
+
+    @property
+    def is_log(self) -> bool:
+        """Whether this is a log, which may begin at any moment and has no physics steps."""
+        return self.source == "log"
+
+
+def record_script(spec: ScriptSpec, has_speeds: bool, progress: Callable[[str], None]) -> Recording:
+    """Traces a script under commands, kicks and odd actions, so that all it computes varies.
+
+    With `has_speeds`, the variable of the speed command is searched for if `spec` names none.
+    """
+    remarks, is_stated = [], bool(spec.command)
+    if has_speeds and not is_stated:
+        progress("the command's variable")
+        spec = spec.replace(command=suggest_command(spec))
+        if spec.command:
+            remarks.append(f"Its speed command was found in {','.join(spec.command)}.")
+    progress("the script")
+    with Script(spec) as script:
+        if is_stated:
+            check_command(script)
+        ordinary = [run.trace for run in trace_runs(script, _ordinary_runs(bool(spec.command)))]
+        if not ordinary:
+            raise SetupError(f"{script.name} stops within its first few policy steps.")
+        traces = ordinary + [run.trace for run in trace_runs(script, control_runs()[::2])]
+        return Recording(
+            source="script",
+            traces=traces,
+            ordinary=len(ordinary),
+            action_output=script.action_output,
+            guessed=[] if spec.command else [other_commands(trace, True) for trace in traces],
+            remarks=remarks,
+        )
+
+
+def other_commands(trace: Trace, is_unknown: bool) -> Trace:
+    """Returns a trace with made-up speed commands if its own are unknown, and else as it is."""
+    if not is_unknown:
+        return trace
+    commands = np.random.default_rng(0).uniform(-1, 1, (len(trace.actions), 3))
+    return replace(trace, commands=commands)
+
+
+def _ordinary_runs(has_command: bool) -> list[Excitation]:
+    """Returns a calm run with many commands, and a short one with kicks and noisy actions."""
+    commands = {_STEPS_PER_COMMAND * place: speeds for place, speeds in enumerate(_COMMANDS)}
+    commands = commands if has_command else {}
+    return [
+        Excitation(calls=_STEPS_PER_COMMAND * len(_COMMANDS), commands=commands),
+        Excitation(calls=70, seed=1, commands=commands, kicks=_KICKS, action_noise=0.05),
+    ]
