@@ -81,9 +81,13 @@ def joint_positions(state: RobotState, *, joints: Names = (), zeroed: Names = ()
 
 
 @observation_term(per_joint="angle")
-def joint_angles(state: RobotState, *, joints: Names = ()) -> Array:
-    """The angles of the `joints`."""
-    return state.qpos[:, state.robot.model.jnt_qposadr[state.robot.joints_named(joints)]]
+def joint_angles(state: RobotState, *, joints: Names = (), zeroed: Names = ()) -> Array:
+    """The angles of the `joints`, with 0 for those that are `zeroed`."""
+    robot, ids = state.robot, state.robot.joints_named(joints)
+    values = state.qpos[:, robot.model.jnt_qposadr[ids]]
+    if zeroed:
+        values[:, np.isin(ids, robot.joints_named(zeroed))] = 0
+    return values
 
 
 @observation_term(per_joint="velocity")

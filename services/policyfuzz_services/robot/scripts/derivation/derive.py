@@ -36,8 +36,8 @@ from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT, la
 _FITTED_SECONDS, _PROVED_SECONDS = 12, 30
 _FIT_SEED, _PROOF_SEED = 0, 1
 _FASTEST_COMMAND = 5
-# In m, rad, m/s or rad/s.
-_SAME_START, _SIMILAR_START = 1e-4, 0.1
+# In m or rad. A speed counts as the way that it covers in `_START_SECONDS`.
+_SAME_START, _SIMILAR_START, _START_SECONDS = 1e-5, 0.1, 0.05
 _RAMP_STEPS, _SHORTEST_RAMP = 10, 20
 
 
@@ -273,17 +273,19 @@ class Derivation(Assumptions):
             )
         elif errors[best] > _SAME_START:
             self.remarks.append(
-                f"The start is within {errors[best]:.1g} of the script's in m, rad and their "
-                "rates, so an undisturbed episode is like the script's but not the same."
+                "The start is close to the script's but not the same, and so is an undisturbed "
+                "episode."
             )
         return starts[best]
 
     def _start_error(self, keys: Keys) -> float:
         """Returns the largest difference between an adapter's first state and the script's."""
         state = new_batch(self._load(keys), 1).reset()
-        ours = np.concatenate([state.qpos[0], state.qvel[0]])
-        theirs = [np.hstack([r.trace.at_calls[n][0] for n in ("qpos", "qvel")]) for r in self._runs]
-        return float(np.abs(np.array(theirs) - ours).max())
+        return max(
+            weight * float(np.abs(run.trace.at_calls[name][0] - getattr(state, name)[0]).max())
+            for run in self._runs
+            for name, weight in (("qpos", 1), ("qvel", _START_SECONDS))
+        )
 
 
 def _load_scene(trace: Trace) -> Any:

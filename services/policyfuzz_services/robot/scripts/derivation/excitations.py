@@ -14,11 +14,11 @@ from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 Vector = tuple[float, float, float]
 USUAL_THRESHOLDS = (0.001, 0.01, 0.02, 0.03, 0.05, 0.08, 0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 """The sizes of a command below which scripts like to treat it as none."""
-_FORCED_SIZES = (2, 2, 3, 3, 5, 5, 10, 10, 30, 30, 300, 300)
-_LARGE_COMMANDS = (1.5, 3, 6, 30, 500)
+_FORCED_SIZES = (2, 3, 5, 5, 10, 30, 300, 300)
+_LARGE_COMMANDS = ((1.5, 3, 6, 30), (500,))
 _TOPPLING_SPEEDS = (1, 1.5, 2, 3, 4, 6)
 _MODEST_COMMAND = np.array([0.6, 0.3, 0.5])
-_SHORT_RUN, _FEWEST_CALLS = 30, 3
+_SHORT_RUN, _FEWEST_CALLS = 60, 3
 # In rad/s or m/s. MuJoCo soon resets a simulation that is this fast.
 _DIVERGING_SPEED = 1_000
 
@@ -40,9 +40,10 @@ class Run:
 
 def control_runs(seed: int = 0) -> list[Excitation]:
     """Returns short runs with noisy and with very large actions, which show the control law."""
-    runs = [Excitation(calls=50, action_noise=noise) for noise in (0.05, 0.1, 0.1, 0.2, 0.3)]
+    runs = [Excitation(calls=60, action_noise=noise) for noise in (0.05, 0.1, 0.15, 0.3)]
     for size in _FORCED_SIZES:
-        runs.append(Excitation(calls=7, action_noise=0.1, forced_actions={2: size, 4: size}))
+        forced = dict.fromkeys((2, 4, 6), float(size))
+        runs.append(Excitation(calls=9, action_noise=0.1, forced_actions=forced))
     return [replace(run, seed=100 * seed + index) for index, run in enumerate(runs)]
 
 
@@ -116,9 +117,9 @@ def _command_ladders(rng: np.random.Generator, thresholds: Sequence[float]) -> l
     commands = [size * way * rng.choice([-1, 1], 3) for size in sizes for way in directions]
     shuffled = rng.permutation(np.array([*commands, *np.zeros((5, 3))]))
     ladders = np.array_split(shuffled, len(shuffled) // _SHORT_RUN + 1)
-    for size in _LARGE_COMMANDS:
-        large = size * rng.uniform(0.8, 1, 3) * rng.choice([-1, 1], 3)
-        ladders += [np.array([np.zeros(3), sign * large, -sign * large]) for sign in (1, -1)]
+    for large_sizes in _LARGE_COMMANDS:
+        large = [size * rng.uniform(0.8, 1, 3) * rng.choice([-1, 1], 3) for size in large_sizes]
+        ladders.append(np.array([np.zeros(3), *(sign * c for c in large for sign in (1, -1))]))
     return [
         Excitation(
             calls=len(ladder), commands=dict(enumerate(map(_vector, ladder))), action_noise=0.02

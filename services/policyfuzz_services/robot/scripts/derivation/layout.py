@@ -148,16 +148,15 @@ class TermWriter:
         zeroed = [source.names[match.element] for match in run if not match.scale]
         if names and not is_whole:
             keys["names" if keys["term"] == "command" else "joints"] = names
-        if not gate and keys.get("term") == "joint_angles" and (offsets.any() or zeroed):
+        keys |= {"zeroed": zeroed} if zeroed else {}
+        if not gate and keys.get("term") == "joint_angles" and offsets.any():
             pose = {n: 0.0 - m.offset for n, m in zip(names, run, strict=True) if m.scale}
             if self._adopt_pose(pose):
-                return keys | {"term": "joint_positions"} | ({"zeroed": zeroed} if zeroed else {})
-        if zeroed:
-            return None
+                return keys | {"term": "joint_positions"}
         if not (gate or offsets.any()) and (is_whole or names):
             return keys
         is_listed = source.text in ("qpos", "qvel") or max(elements) < source.usual_size
-        if not (source.text and is_listed):
+        if zeroed or not (source.text and is_listed):
             return None
         text = source.text
         if not is_whole or source.text in ("qpos", "qvel"):

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import mujoco
 import numpy as np
 
-from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.robot.importers.assumptions import Assumptions
 from policyfuzz_services.robot.scripts.derivation.excitations import Run
 from policyfuzz_services.robot.scripts.derivation.fitting import (
@@ -18,14 +17,11 @@ from policyfuzz_services.robot.scripts.derivation.networks import Stretch
 from policyfuzz_services.robot.scripts.derivation.sources import starts_blind
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.replay import Replay, script_torques, steps_of_substeps
-from policyfuzz_services.robot.scripts.trace import Trace
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.terms.endings import FALL
 
-# In m/s or rad/s after one physics step. MuJoCo's solver stops short of the exact solution, so
-# a step now and then magnifies the rounding.
-_USUAL_SPEED_ERROR, _LARGEST_SPEED_ERROR, _USUAL_SHARE = 1e-4, 0.05, 0.98
-_ENOUGH_ITERATIONS = 20
+# A solver with few iterations now and then magnifies the rounding of a torque.
+_LEAST_AGREEMENT, _SAMPLING_STRIDE = 0.98, 7
 _LEAST_TILT, _STEPS_TO_AN_ENDING = 0.8, 3
 
 
@@ -35,6 +31,7 @@ class Proof:
     def __init__(self, setup: RobotSetup, runs: Sequence[Run]) -> None:
         self._setup, self._runs = setup, runs
         self.replays = [Replay(setup, run.trace) for run in runs]
+        self._agreements: list[bool] = []
 
     def check(self, groups: Mapping[str, Stretch]) -> None:
         """Raises `NotDerivedError` unless observations, torques and physics are the script's."""
@@ -47,6 +44,11 @@ class Proof:
             self._check_torques(replay)
         for run, replay in zip(self._runs, self.replays, strict=True):
             self._check_physics(run, replay)
+        if np.mean(self._agreements) < _LEAST_AGREEMENT:
+            raise NotDerivedError(
+                "The same torques move the adapter's robot otherwise than the script's, as when an "
+                "implicit integrator meets a PD law in Python."
+            )
 
     def describe(self, assumptions: Assumptions) -> None:
         """Adds a remark on what the runs covered, and a guess for what they could not show."""
@@ -145,61 +147,47 @@ class Proof:
             )
 
     def _check_physics(self, run: Run, replay: Replay) -> None:
-        """Refuses an adapter whose physics steps do not lead from each traced state to the next.
+        """Refuses a script that acts on its robot by more than torques, or whose physics differs.
 
-        That shows what no torque does, such as a hidden force, a reset, or a changing model.
+        Each traced state must lead to the next in the script's model, and in the adapter's.
         """
-        robot, trace = self._setup.robot, run.trace
-        steps, first = steps_of_substeps(trace), trace.substep_of_call[0]
-        qpos, qvel = (trace.before_substeps[name][first:] for name in ("qpos", "qvel"))
+        trace, first = run.trace, run.trace.substep_of_call[0]
+        steps, states = steps_of_substeps(trace), trace.before_substeps
         goals = [trace.at_calls[name][: replay.live_steps] for name in ("mocap_pos", "mocap_quat")]
         reads_scene = any(t.term in ("sensor", "expression") for t in self._setup.spec.terms)
         if reads_scene and any(np.ptp(values, axis=0).any() for values in goals):
             raise NotDerivedError("The script moves a mocap body, such as a goal, during a run.")
-        model = copy.copy(robot.model)
+        model = copy.copy(self._setup.robot.model)
         # A script that changes its model seldom has MuJoCo derive these again.
         for name in ("dof_invweight0", "body_invweight0"):
             getattr(model, name)[:] = getattr(trace.model, name)
-        data, controls = mujoco.MjData(model), replay.controls()
-        data.mocap_pos[:], data.mocap_quat[:] = (values[0] for values in goals)
+        theirs, ours, controls = mujoco.MjData(trace.model), mujoco.MjData(model), replay.controls()
+        for data in (theirs, ours):
+            data.mocap_pos[:], data.mocap_quat[:] = (values[0] for values in goals)
         count = min(int((steps < replay.live_steps).sum()), len(steps) - 1)
-        next_qpos, next_qvel = np.empty_like(qpos[:count]), np.empty_like(qvel[:count])
-        warm_starts = _warm_starts(trace, count)
-        for index in range(count):
-            if warm_starts:
-                data.qacc_warmstart[:] = warm_starts[index]
-            data.qpos[:], data.qvel[:], data.ctrl[:] = qpos[index], qvel[index], controls[index]
-            mujoco.mj_step(model, data)
-            next_qpos[index], next_qvel[index] = data.qpos, data.qvel
-        errors: Array = np.maximum(
-            np.abs(next_qpos - qpos[1 : count + 1]).max(axis=1),
-            (np.abs(next_qvel - qvel[1 : count + 1]) / (1 + np.abs(next_qvel))).max(axis=1),
-        )
+        reached = np.empty((first + count, model.nq + model.nv))
+        inputs = [(getattr(theirs, n), states[n]) for n in ("qpos", "qvel", "ctrl", "qfrc_applied")]
+        for index in range(first + count):
+            for field, values in inputs:
+                field[:] = values[index]
+            if is_sampled := index >= first and index % _SAMPLING_STRIDE == 0:
+                ours.qpos[:], ours.qvel[:], ours.act[:] = theirs.qpos, theirs.qvel, theirs.act
+                ours.ctrl[:], ours.qacc_warmstart[:] = (
+                    controls[index - first],
+                    theirs.qacc_warmstart,
+                )
+                mujoco.mj_step(model, ours)
+            mujoco.mj_step(trace.model, theirs)
+            reached[index, : model.nq], reached[index, model.nq :] = theirs.qpos, theirs.qvel
+            if is_sampled:
+                self._agreements.append(bool(agree(ours.qvel / 5, theirs.qvel / 5).all()))
+        traced = np.hstack([states["qpos"], states["qvel"]])[first + 1 :][:count]
+        differs = ~agree(reached[first:], traced).all(axis=1)
         kicked = np.array(list(run.excitation.kicks), int) * self._decimation
-        errors[kicked[kicked < count]] = 0
-        is_off = errors > _USUAL_SPEED_ERROR
-        if (
-            errors.max(initial=0) > _LARGEST_SPEED_ERROR
-            or is_off.sum() > (1 - _USUAL_SHARE) * count + 2
-        ):
+        differs[kicked[kicked < count]] = False
+        if differs.any():
             raise NotDerivedError(
-                "The same torques move the script's robot otherwise than the adapter's, first "
-                f"{self._moment(replay, steps[is_off.argmax()])}. The script may push it, reset "
+                "The script's robot moves otherwise than its torques explain, "
+                f"{self._moment(replay, steps[differs.argmax()])}. The script may push it, reset "
                 "it, or change its model as it runs."
             )
-
-
-def _warm_starts(trace: Trace, count: int) -> list[Array]:
-    """Returns the acceleration from which the script's solver set out in the policy's first steps.
-
-    There are none for a solver with enough iterations, whose result does not depend on them.
-    """
-    if trace.model.opt.iterations >= _ENOUGH_ITERATIONS:
-        return []
-    data, first, starts = mujoco.MjData(trace.model), trace.substep_of_call[0], []
-    for index in range(first + count):
-        for name in ("qpos", "qvel", "ctrl"):
-            getattr(data, name)[:] = trace.before_substeps[name][index]
-        starts.append(data.qacc_warmstart.copy())
-        mujoco.mj_step(trace.model, data)
-    return starts[first:]
