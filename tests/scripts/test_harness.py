@@ -111,6 +111,17 @@ def test_live_episodes_follow_a_plain_loop(write, forks):
     assert not live.was_moved.any()
 
 
+def test_a_force_acts_though_the_script_clears_its_own(write):
+    spec = write("while True: d.xfrc_applied[:] = 0; advance((0, 0, 0))")
+    force = Changes(data={"xfrc_applied": np.array([[0.0] * 6, [3, 0, 0, 0, 0, 0]])})
+    with Script(spec) as script:
+        live = script.start([0], stops=(), changes={0: force})
+        for _ in range(5):
+            live.step([0], np.zeros((1, 3)))
+        live.close()
+    assert live.state["qvel"][0, 0] == pytest.approx(3 * 5 * 0.02)
+
+
 def test_warm_up_calls_and_other_data_are_not_policy_steps(write):
     spec = write("""
         ghost = mujoco.MjData(m)
@@ -313,7 +324,9 @@ def test_a_failure_in_an_episode_names_its_line_and_leaves_nothing_behind(write)
             with pytest.raises(error, match=rf"play\.py, line {FIRST_LINE + line}") as raised:
                 kick(2 + line)
             assert raised.value.rows == [1]
-        assert kick(2).was_moved.tolist() == [False, True]
+        live = kick(2)
+        live.close()
+        assert live.was_moved.tolist() == [False, True]
     assert running_children() <= before
 
 

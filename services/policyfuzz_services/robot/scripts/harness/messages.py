@@ -130,7 +130,7 @@ class Changes:
     model: Arrays = field(default_factory=dict)
     """Whole fields, such as `body_mass` or `opt.gravity`, written before the next physics step."""
     data: Arrays = field(default_factory=dict)
-    """Whole fields of the data, likewise."""
+    """Whole fields of the data, likewise. Applied forces are added to the script's own."""
     set_constants: bool = False
     """Whether MuJoCo then recomputes what it derives from the masses and the geometry."""
     kick: Array | None = None

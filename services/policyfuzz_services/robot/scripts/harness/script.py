@@ -154,9 +154,8 @@ class Script:
         request = TraceRequest(
             seed=excitation.seed, variables=variables, plan=self._plan, excitation=excitation
         )
-        trace: Trace
         try:
-            trace = self._processes.ask(request)
+            trace: Trace = self._processes.ask(request)
         except ScriptEndedError as ended:
             if not ended.loop or self._plan.endless_loop:
                 raise

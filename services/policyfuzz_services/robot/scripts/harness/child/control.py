@@ -162,10 +162,9 @@ class Control:
                 f"{ending} before it had {'called' if episode else 'stepped MuJoCo and called'} "
                 "a policy (TorchScript, ONNX Runtime or a torch module)."
             )
-        message = (
-            f"{self.name} {ending} after {episode.seconds:.3g} simulated seconds, which is too "
-            f"soon. Let it run longer, or set env.horizon below {calls}."
-        )
+        message = f"{self.name} {ending} after {episode.seconds:.3g} simulated seconds."
+        if calls > 1 and not getattr(error, "code", None):
+            message += f" Let it run longer, or set env.horizon below {calls}."
         self.finish(Failure(message=message, has_ended=True, calls=calls, loop=loop))
 
     def note_end_of_thread(self, error: BaseException | None) -> None:

@@ -108,12 +108,17 @@ def install(control: Control, imports: Imports) -> None:
         control.clock.sleep(0)
         return []
 
+    def tick(framerate: float = 0) -> int:
+        """Takes the place of pygame's rate limiter, and returns the milliseconds of a frame."""
+        control.clock.sleep(seconds := 1 / framerate if framerate else 0)
+        return round(1000 * seconds)
+
     results: dict[str, Callable[..., Any]] = {
         **{name: _constant(value) for name, value in _CONSTANT_RESULTS.items()},
         **dict.fromkeys(_BLOCKING, wait_for_input),
         "get_time": lambda: time.perf_counter(),
         "get_ticks": lambda: round(1000 * time.perf_counter()),
-        "tick": lambda rate=0: control.clock.sleep(0 if not rate else 1 / rate) or 0,
+        "tick": tick,
         "wrapper": lambda function, *args: function(idle("curses.window"), *args),
     }
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import mujoco
 import numpy as np
 
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.robot.scripts.harness.child import places
 from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.episode import PlannedEpisode
@@ -16,6 +16,8 @@ from policyfuzz_services.robot.scripts.harness.pilot import Pilot, RunAhead
 
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scripts.harness.child.control import Control
+
+_FORCE_FIELDS = ("xfrc_applied", "qfrc_applied")
 
 
 class LiveEpisode(PlannedEpisode):
@@ -27,7 +29,11 @@ class LiveEpisode(PlannedEpisode):
         self._fields, self._inputs, self._action, self._was_moved = request.report.split(self._row)
         self._views: list[tuple[Array, Array]] = []
         """For each reported array of the data, its part of the row and the array itself."""
+        self._scalars: list[str] = []
         self._changes = request.changes
+        self._forces: Arrays = {}
+        """Added to the script's own for each physics step, since it may clear or set those."""
+        self._own_forces: Arrays = {}
         self._kick: Array | None = None
         self._kick_substep = 0
         self._answer: tuple[Any, ...] | None = None
@@ -43,10 +49,17 @@ class LiveEpisode(PlannedEpisode):
             self._was_moved[0] = 1
         if self._changes:
             self._make_changes(model, self._changes)
+        for name, forces in self._forces.items():
+            field = getattr(self.data, name)
+            self._own_forces[name] = field.copy()
+            field += forces
         super().before_step(model)
 
     def after_step(self) -> None:
         super().after_step()
+        while self._own_forces:
+            name, forces = self._own_forces.popitem()
+            getattr(self.data, name)[...] = forces
         if self._kick is not None and self.substeps >= self._kick_substep:
             self.data.qvel += self._kick
             self._kick = None
@@ -115,7 +128,12 @@ class LiveEpisode(PlannedEpisode):
             for path, values in fields.items():
                 parent, _, name = path.rpartition(".")
                 holder = attrgetter(parent)(owner) if parent else owner
-                if isinstance(field := getattr(holder, name), np.ndarray):
+                field = getattr(holder, name)
+                if name in _FORCE_FIELDS:
+                    self._forces[name] = np.reshape(values, field.shape)
+                    if not self._forces[name].any():
+                        del self._forces[name]
+                elif isinstance(field, np.ndarray):
                     field[...] = np.reshape(values, field.shape)
                 else:
                     setattr(holder, name, type(field)(np.asarray(values).item()))

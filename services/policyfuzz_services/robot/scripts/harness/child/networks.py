@@ -43,16 +43,19 @@ class _Calls(threading.local):
 def install(control: Control, imports: Imports, source: Source) -> None:
     """Patches torch and ONNX Runtime when the script imports them."""
     calls = _Calls(control)
-    imports.after("torch", partial(_patch_torch_loading, control, files := {}))
+    files: dict[Any, str | None] = {}
+    imports.after("torch", partial(_patch_torch_loading, control, files))
     imports.after("torch", partial(_patch_torch_calls, control, calls, source, files))
     imports.after("onnxruntime", partial(_patch_onnx_runtime, control, calls))
 
 
 def _file_of(control: Control, source: Any) -> str | None:
-    """Returns the user's file that a network is loaded from, if it is a path or an open file."""
+    """Notes and returns the user's file that a network is loaded from; None if there is none."""
     path = getattr(source, "name", None) if hasattr(source, "read") else source
-    is_file = isinstance(path, str | os.PathLike) and not control.files.is_written(path)
-    return str(Path(path).absolute()) if is_file and path else None
+    if not isinstance(path, str | os.PathLike) or control.files.is_written(path):
+        return None
+    control.files.read[file := str(Path(path).absolute())] = None
+    return file
 
 
 def _uncompiled(model: Any = None, **_: Any) -> Any:

@@ -58,8 +58,9 @@ def _loader(control: Control, load: Callable[..., Any], gives_model: bool) -> An
         if control.files.is_written(filename):
             return load(control.files.among_neighbours(filename), *args, **keywords)
         loaded = load(filename, *args, **keywords)
+        control.files.read[file := str(Path(filename).absolute())] = None
         if gives_model:
-            control.scene_files[loaded] = str(Path(filename).absolute())
+            control.scene_files[loaded] = file
         return loaded
 
     return staticmethod(load_noted)

@@ -160,7 +160,9 @@ class TracedEpisode(PlannedEpisode):
         excitation, name = self._excitation, self.plan.action_output
         action = call.outputs[name]
         if size := excitation.forced_actions.get(self.calls):
-            call.replace_output(name, size * self._generator.uniform(-1, 1, action.shape))
+            call.replace_output(
+                name, size * np.asarray(self._generator.uniform(-1, 1, action.shape))
+            )
         elif excitation.action_noise:
             noise = self._generator.normal(0, excitation.action_noise, action.shape)
             call.replace_output(name, action + noise)
