@@ -149,6 +149,7 @@ def plain_walk(walker, command=lambda step: (0.5, 0, 0), prepare=None, delay=0.0
         prepare(model, data)
     policy = onnxruntime.InferenceSession(walker.folder / "policy.onnx")
     home, actions, contacts = data.qpos[7:].copy(), [np.zeros(12, np.float32)] * 3, []
+    given = np.zeros(12)
     for step in range(40):
         if step == kick_at:
             data.qvel[1] += 0.5
@@ -157,7 +158,9 @@ def plain_walk(walker, command=lambda step: (0.5, 0, 0), prepare=None, delay=0.0
         obs = np.float32([np.hstack([*parts, actions[-1], command(step)])])
         actions.append(policy.run(None, {"obs": obs})[0][0])
         newer, older = np.float64(actions[-1 - int(delay)]), actions[-2 - int(delay)]
-        data.ctrl[:] = home + 0.5 * np.float32(newer + delay % 1 * (older - newer))
+        share = delay % 1
+        given = older + (1 - share) / (1 + share) * (newer - given) if share else newer
+        data.ctrl[:] = home + 0.5 * np.float32(given)
         mujoco.mj_step(model, data, nstep=5)
         probe.qpos[:] = data.qpos
         mujoco.mj_forward(model, probe)
@@ -204,6 +207,19 @@ def test_policy_sees_its_own_last_action_under_a_delay(walker, by, steps):
     expected, _ = plain_walk(walker, delay=steps)
     assert np.allclose(results.trajectories.actions[1:21], expected[:20], atol=1e-4)
     assert not np.allclose(expected[:20], plain_walk(walker)[0][:20], atol=0.05)
+
+
+def test_observation_delay_of_part_of_a_step_lies_between_whole_steps(walker):
+    def seen(by):
+        lag = {"kind": "observation_delay", "by": by, "only": "joint_positions"}
+        env, case = walker.spec(disturbances={"lag": lag}).env, Cases.of(np.zeros((1, 1)))
+        with closing(walker.services.simulation.reset(env, case)) as run:
+            steps = [run.step(np.arange(1), np.full((1, 12), t / 50)) for t in range(20)]
+        return np.array([(s.observations["observation"][0, 10], s.states[0, 10]) for s in steps]).T
+
+    (whole, true), (part, _) = seen("20ms"), seen("12ms")
+    assert np.array_equal(whole[1:], true[:-1])
+    assert np.mean((true - part)[10:] / (true - whole)[10:]) == pytest.approx(0.6, abs=0.05)
 
 
 def test_disturbed_values_stay_the_same_in_a_history_and_in_a_second_network(two_networks):

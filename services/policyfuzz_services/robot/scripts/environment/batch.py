@@ -23,7 +23,7 @@ from policyfuzz_services.robot.scripts.environment.contacts import (
     ContactFinder,
     GroundContacts,
 )
-from policyfuzz_services.robot.scripts.environment.delays import ActionInterpolator
+from policyfuzz_services.robot.scripts.environment.delays import ActionDelayFilters
 from policyfuzz_services.robot.scripts.environment.setup import ScriptSetup
 from policyfuzz_services.robot.scripts.harness.live import LiveEpisodes
 from policyfuzz_services.robot.scripts.harness.messages import Changes
@@ -104,10 +104,10 @@ class ScriptBatch(RobotBatch):
         return self.state
 
     @cached_property
-    def delays(self) -> ActionInterpolator:
+    def delays(self) -> ActionDelayFilters:
         """The object that delays actions by parts of a step."""
         size = self.setup.survey.outline.actions.shape[1]
-        return ActionInterpolator(len(self.steps), size, self.robot.decimation)
+        return ActionDelayFilters(len(self.steps), size, self.robot.decimation)
 
     def count_contacts(self, signal: str, state: RobotState) -> Array:
         return self._finder.count(signal, self._ground_contacts(state), len(state.rows))

@@ -8,6 +8,7 @@ from policyfuzz_services.robot.drawing import DrawnRobot
 from policyfuzz_services.robot.episodes import RobotEpisodes
 from policyfuzz_services.robot.scripts.environment.ahead import RecordedSteps
 from policyfuzz_services.robot.scripts.environment.batch import ScriptBatch, blaming_episodes
+from policyfuzz_services.robot.scripts.environment.delays import DelayFilter
 from policyfuzz_services.robot.scripts.environment.survey import SurveyedScript
 from policyfuzz_services.robot.terms.frames import ObservationFrame
 
@@ -51,7 +52,8 @@ class ScriptEpisodes(RobotEpisodes):
         """A ring of the values that replace each source in recent steps; NaN where none does."""
         self._has_changes = False
         self._chosen: Array | None = None
-        self._recent_frames = np.zeros((2, count, len(columns.observed)), np.float32)
+        self._observation_filters: list[DelayFilter] = []
+        self._filters_used = 0
         self._actor_inputs = {
             name: np.zeros((count, span.stop - span.start))
             for name, span in columns.spans[-1].items()
@@ -102,22 +104,24 @@ class ScriptEpisodes(RobotEpisodes):
         self.batch.delays.delay(rows, columns, substeps)
 
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
-        """Returns the observations from within the last step, interpolated between its ends."""
-        previous, current = self._recent_frames[:, rows]
-        shares = (substeps / self.per_step * (self.batch.steps[rows] > 0)).astype(np.float32)
-        return {OBSERVATION: current + shares[:, None] * (previous - current)}
+        """Returns the observations as delayed by part of a step, with a filter for each caller."""
+        if self._filters_used == len(self._observation_filters):
+            self._observation_filters.append(DelayFilter(*self._frames.shape))
+        delay_filter = self._observation_filters[self._filters_used]
+        self._filters_used += 1
+        shares = substeps / self.per_step * (self.batch.steps[rows] > 0)
+        delayed = delay_filter.apply(rows, shares[:, None], self._frames)
+        return {OBSERVATION: delayed.astype(np.float32)}
 
     def _read_frames(self) -> Array:
         """Runs the networks before the observed one, and returns its inputs."""
-        batch, columns, rows = self.batch, self._columns, self.batch.state.rows
+        columns, rows = self._columns, self.batch.state.rows
         self._restore_last_actions(rows)
         for network in range(columns.observed_network):
             self._call(rows, self._inputs(rows, network))
         inputs = self._inputs(rows, columns.observed_network, only_newest=True)
-        frames = np.hstack(list(inputs.values())).astype(np.float32)
-        if batch.setup.disturbs_observation:
-            self._recent_frames[:, rows] = self._recent_frames[1, rows], frames
-        return frames
+        self._filters_used = 0
+        return np.hstack(list(inputs.values())).astype(np.float32)
 
     def _restore_last_actions(self, rows: Array) -> None:
         """Begins the step's changes with the policy's own last action, where it was disturbed.

@@ -26,10 +26,10 @@ INPUTS_UNDISTURBED = NoticeKind(
     "disturbances of the observation.",
     "Use the adapter that policyfuzz init derives from the script.",
 )
-DELAY_INTERPOLATED = NoticeKind(
-    "script-delay-interpolated",
+DELAY_APPROXIMATED = NoticeKind(
+    "script-delay-approximated",
     "information",
-    "A script's delay of part of a step is interpolated",
-    "A script takes one action and one observation in each step of {milliseconds:.3g} ms, so a "
-    "delay between whole steps mixes the two nearest in proportion.",
+    "A script's delay of part of a step is approximated",
+    "The script acts once in {milliseconds:.3g} ms. Delays of whole steps are exact, and those in "
+    "between are approximated by a filter.",
 )

@@ -37,9 +37,6 @@ class ScriptSetup(RobotSetup):
         kinds = {disturbance.kind for disturbance in env.disturbances.values()}
         self.gives_commands = bool(spec.command) or "command" in kinds
         """Whether the script's own command is replaced."""
-        self.disturbs_observation = any(
-            issubclass(find_disturbance_kind(kind), ObservationDisturbance) for kind in kinds
-        )
         self.can_run_ahead = is_foreseeable(env)
         """Whether the processes may take many steps in a row, which changes no result."""
         self.scene = Scene(
@@ -134,7 +131,9 @@ class ScriptSetup(RobotSetup):
             yield notices.SPEED_UNJUDGED(reason=reason)
         if not self.knows_targets and any(signal in judged for signal in _TARGET_SIGNALS):
             yield notices.TARGETS_UNKNOWN(reason=self._why_unknown)
-        if self.disturbs_observation and (count := self.survey.columns.unreached):
+        kinds = [find_disturbance_kind(entry.kind) for entry in env.disturbances.values()]
+        disturbs_observation = any(issubclass(kind, ObservationDisturbance) for kind in kinds)
+        if disturbs_observation and (count := self.survey.columns.unreached):
             yield notices.INPUTS_UNDISTURBED(count=count)
         if any(disturbance.kind.endswith("_delay") for disturbance in env.disturbances.values()):
-            yield notices.DELAY_INTERPOLATED(milliseconds=1_000 * self.robot.step_seconds)
+            yield notices.DELAY_APPROXIMATED(milliseconds=1_000 * self.robot.step_seconds)

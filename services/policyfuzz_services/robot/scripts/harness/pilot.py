@@ -12,6 +12,16 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.robot.scripts.harness.messages import Changes
 
 
+def delayed_by_share(shares: Array, values: Array, previous: Array, last_result: Array) -> Array:
+    """Returns the next values of a sequence that is delayed by these shares of a step.
+
+    This is Thiran's all-pass filter of the first order. Linear interpolation would also smooth the
+    actions, and so hide the shaking and many of the falls that a real delay causes.
+    """
+    filtered = previous + (1 - shares) / (1 + shares) * (values - last_result)
+    return np.where(shares > 0, filtered, values)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LastActionValues:
     """The values by which a script shows its last action to its networks."""
@@ -45,7 +55,7 @@ class ActionDelays:
     steps: Array
     """The step, counted from 1, whose action is taken; 0 for a zero action."""
     shares: Array
-    """The share of what was taken in the step before that is mixed into it."""
+    """The further delay, as a share of a step."""
     last_action: LastActionValues
     inputs: list[dict[str, LastActionColumns]]
     """For each network, the inputs in which the policy's own last action is put back."""
@@ -80,12 +90,13 @@ class Pilot:
         if not step:
             self._chosen = np.zeros((len(delays.steps) + 1, len(action)))
             self._restored = np.full((len(self._chosen), len(delays.last_action.elements)), np.nan)
-            self._taken, self._elements = self._chosen[0], np.arange(len(action))
+            self._taken = self._given = self._chosen[0]
+            self._elements = np.arange(len(action))
         self._chosen[step + 1] = action
         previous, self._taken = self._taken, self._chosen[delays.steps[step], self._elements]
-        given = self._taken + delays.shares[step] * (previous - self._taken)
-        self._restored[step + 1] = delays.last_action.restored(action, given)
-        return np.asarray(given)
+        self._given = delayed_by_share(delays.shares[step], self._taken, previous, self._given)
+        self._restored[step + 1] = delays.last_action.restored(action, self._given)
+        return self._given
 
 
 @dataclass(frozen=True)
