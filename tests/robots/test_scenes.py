@@ -152,3 +152,14 @@ def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
     for use in (validate_upload, lambda data: compile_scene(data, RobotSpec())):
         with pytest.raises(SetupError, match=r"outside itself|plug-in"):
             use(safetensors.numpy.save(files))
+
+
+@pytest.mark.parametrize(("count", "copies", "last"), [(1, 1, 0), (3, 1, 1), (20, 2, None)])
+def test_an_uploaded_scene_cannot_attach_models_without_end(count, copies, last):
+    def attaching(number):
+        model = "" if number is None else f'<model file="asset-{number}.xml"/>'
+        return np.frombuffer(f"<mujoco><asset>{model * copies}</asset></mujoco>".encode(), np.uint8)
+
+    files = {f"asset-{i}.xml": attaching(n) for i, n in enumerate([*range(1, count), last])}
+    with pytest.raises(SetupError, match="attaches itself"):
+        validate_upload(safetensors.numpy.save(files | {MAIN_FILE: attaching(0)}))

@@ -65,13 +65,25 @@ def unpack_scene(data: bytes, name: str = "The scene") -> dict[str, bytes]:
         raise SetupError(f"{name} is damaged ({describe(error):.100}).") from error
     if MAIN_FILE not in files or not all(map(_PACKED_NAME.fullmatch, files)):
         raise SetupError(f"{name} is no scene that policyfuzz has packed.")
+    attached = {}
     for key in (key for key in files if key.endswith(".xml")):
         root = parse_scene(files[key], name)
+        attached[key] = [file for model in root.iter("model") if (file := model.get("file"))]
         for element in root.iter():
             _refuse_outside_references(element, files, name)
         # Written anew, so that MuJoCo cannot read anything into it that was not seen here.
         files[key] = ElementTree.tostring(root)
+    _refuse_endless_attachments(attached, name)
     return files
+
+
+def _refuse_endless_attachments(attached: dict[str, list[str]], name: str) -> None:
+    """Raises `SetupError` if models attach each other in a loop, on which MuJoCo would crash."""
+    loaded = [MAIN_FILE]
+    for file in loaded:
+        loaded += attached[file]
+        if len(loaded) > _MAX_INCLUDES:
+            raise SetupError(f"{name} attaches itself, or over {_MAX_INCLUDES:,} models.")
 
 
 def _refuse_outside_references(element: Element, files: dict[str, bytes], name: str) -> None:
