@@ -116,6 +116,15 @@ def test_only_a_time_column_gives_a_table_s_rate(tmp_path):
         read(file)
 
 
+@pytest.mark.parametrize("step", [1, 1000 / 30, 1e9 / 30])
+def test_a_time_column_in_another_unit_gives_no_rate(tmp_path, step):
+    table = np.hstack([FRAMES * step, TABLE])
+    (file := tmp_path / "m.csv").write_text(text(table, ["timestamp", *HEADER]))
+    with pytest.raises(SetupError, match=r"motion\.fps"):
+        read(file)
+    assert_is_the_motion(read(file, fps=30))
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

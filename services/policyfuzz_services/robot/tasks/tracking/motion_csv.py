@@ -15,6 +15,8 @@ from policyfuzz_services.robot.tasks.tracking.spec import QuaternionOrder
 
 _POSE_SIZE = 7
 _MAX_HEADING_LINES = 100
+# A time column with longer steps counts frames or milliseconds, and not seconds.
+_LONGEST_STEP = 0.5
 _LAYOUT = "the base's x, y and z, its quaternion, and then the joints' angles"
 _FRAME_HEADING = re.compile(r"|#|n|frames?([ _]?(id|idx|index|no|number))?|index|idx|step", re.I)
 _TIME_HEADING = re.compile(r"t|time(stamp)?([ _](s|secs?|seconds))?|seconds", re.I)
@@ -40,7 +42,7 @@ def read_table(path: Path) -> MotionTable:
         steps = np.diff(values[:, 0])
         if steps.min() <= 0 or steps.max() > 1.5 * steps.min():
             raise SetupError("Its frames are not evenly spaced; a row is missing or repeated.")
-        if header and _TIME_HEADING.fullmatch(header[0]):
+        if header and _TIME_HEADING.fullmatch(header[0]) and steps.mean() < _LONGEST_STEP:
             fps = float(f"{1 / steps.mean():.4g}")
         header, values = header[1:], values[:, 1:]
     if values.shape[1] <= _POSE_SIZE:

@@ -48,7 +48,7 @@ def read_motion(path: Path, spec: MotionSpec) -> Motion:
 
 
 def lacks_rate(path: Path) -> bool:
-    """Whether a motion's file is a CSV without a column for the time."""
+    """Whether a motion's file is a CSV without a column for the time in seconds."""
     if not path.is_file() or _READERS.get(path.suffix.lower()) is not _read_csv:
         return False
     with _naming(path):
