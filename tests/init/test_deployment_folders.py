@@ -5,6 +5,7 @@ import pytest
 from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.init.deployment import robot_draft
+from policyfuzz_services.init.task_defaults import add_motion_file
 from tests.init.deployments import drafted_keys, write
 from tests.init.test_deployment_files import ISAAC_LAB, NAMES, POSE, terms
 
@@ -75,6 +76,34 @@ def test_a_motion_that_nothing_names_is_a_guess(tmp_path, name, keys, guesses):
     file = write(tmp_path / "deploy.yaml", GO2 | terms(motion_command={}))
     robot, guessed = drafted_keys(file, UNITREE_ORDER)
     assert (robot["motion"], guessed) == ({"file": name} | keys, {"motion", "anchor"} | guesses)
+
+
+@pytest.mark.parametrize(
+    ("named", "given", "keys"),
+    [
+        ("a.csv", "b.CSV", {"fps": 60, "joints": UNITREE_ORDER}),
+        ("a.csv", "b.npz", {}),
+        ("a.npz", "b.npz", {"joints": LEFT_FIRST}),
+        ("a.npz", "b.csv", {}),
+    ],
+)
+def test_a_motion_of_another_format_has_its_own_rate_and_order(tmp_path, named, given, keys):
+    state = {"policy_dir": "dance", "motion_file": named, "fps": 60, "time_end": 9}
+    write(tmp_path / "config/config.yaml", {"FSM": {"Dance": state}})
+    file = write(tmp_path / "dance/params/deploy.yaml", GO2 | terms(motion_command={}))
+    scene = RobotInfo.model_construct(joints=UNITREE_ORDER, timestep=0.005)
+    draft = robot_draft(file, "brain:act", tmp_path, lambda _: scene)
+    add_motion_file(draft, motion := tmp_path / given)
+    assert draft.env["robot"]["motion"] == {"file": motion, "between": [0, 9]} | keys
+
+
+def test_a_given_motion_ends_the_guesses_about_the_one_that_it_replaces(tmp_path):
+    (tmp_path / "a.csv").touch()
+    file = write(tmp_path / "deploy.yaml", GO2 | terms(motion_command={}))
+    scene = RobotInfo.model_construct(joints=UNITREE_ORDER, timestep=0.005)
+    draft = robot_draft(file, "brain:act", tmp_path, lambda _: scene)
+    add_motion_file(draft, tmp_path / "b.npz")
+    assert set(draft.guesses) == {"anchor"}
 
 
 def rl_sar(folder, changes, base=BASE | {"joint_names": NAMES}, joints=NAMES):

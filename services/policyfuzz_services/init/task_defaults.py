@@ -67,10 +67,14 @@ def add_motion_file(draft: Draft, file: Path) -> None:
             "--motion goes with a policy that follows a motion, and this one does not."
         )
     motion = robot.get("motion") if isinstance(robot.get("motion"), dict) else {}
-    robot["motion"] = {"file": file} | {
-        k: motion[k] for k in motion if k not in ("file", "duration")
-    }
-    if "fps" not in motion and lacks_rate(file):
+    replaced = ["file", "duration"]
+    if Path(motion.get("file", file)).suffix.lower() != file.suffix.lower():
+        # A CSV and the .npz that was made from it differ in their rate and their order of joints.
+        replaced += ["fps", "joints"]
+        draft.guesses.pop("fps", None)
+    draft.guesses.pop("motion", None)
+    robot["motion"] = {"file": file} | {key: motion[key] for key in motion if key not in replaced}
+    if "fps" not in robot["motion"] and lacks_rate(file):
         robot["motion"]["fps"] = _LAFAN1_RATE
         draft.guesses["fps"] = (
             f"{file.name} is taken to have {_LAFAN1_RATE} frames a second, as LAFAN1's files do."
