@@ -210,13 +210,13 @@ def test_what_rl_sar_s_files_lack_or_add_is_named(tmp_path, changes, base, named
         rl_sar(tmp_path, changes, base)
 
 
-def descriptors(folder, config=None, stiffness=20, **term):
+def descriptors(folder, config=None, stiffness=20, count=1, **term):
     gravity = {"name": "projected_gravity", "full_path": f"{MDP}.projected_gravity", "shape": [3]}
     robot = {"joint_names": NAMES, "default_joint_pos": POSE, "default_joint_damping": 1}
     document = {
         "actions": [{"full_path": f"{MDP}.JointPositionAction", "joint_names": NAMES}],
         "articulations": {"robot": robot | {"default_joint_stiffness": stiffness}},
-        "observations": {"policy": [gravity | term]},
+        "observations": {"policy": [gravity | term] * count},
         "scene": {"dt": 0.02, "physics_dt": 0.005},
     }
     if config:
@@ -239,6 +239,14 @@ def test_a_term_without_a_descriptor_comes_from_the_settings_of_training(tmp_pat
     scan = {"term": "height_scan", "history": 2, "x": [-0.2, 0, 0.2], "y": [-0.15, 0.05]}
     scan |= {"order": "y_fastest", "centre": [0.5, 0], "above": 20, "body": "torso", "offset": 0.5}
     assert (robot["observation"], robot["action_offset"], guessed) == ([scan, "gravity"], 0, set())
+
+
+def test_a_second_command_without_a_name_is_not_taken_for_the_speeds(tmp_path):
+    command = {"name": "generated_commands", "full_path": f"{MDP}.generated_commands", "shape": [3]}
+    robot, guessed = descriptors(tmp_path, count=2, **command)
+    names = [f"generated_commands_1_{index}" for index in range(3)]
+    assert robot["observation"] == ["command", {"term": "command", "names": names}]
+    assert guessed == {"command_generated_commands_1"}
 
 
 def test_histories_that_are_not_flattened_are_whole_frames(tmp_path):

@@ -60,7 +60,9 @@ class Commands:
         command = command or (next(iter(self._ranges)) if len(self._ranges) == 1 else "")
         ranges, count = self._ranges.get(command, {}), len(SPEED_COMMANDS)
         has_speeds = not ranges.keys().isdisjoint(SPEED_RANGES)
-        is_speed = is_speed or has_speeds or bool(_SPEED_NAME.search(command or "velocity"))
+        # Of the commands that have no name, only the first is taken for the speeds.
+        seems_speed = bool(_SPEED_NAME.search(command)) if command else not self._shows_speeds
+        is_speed = is_speed or has_speeds or seems_speed
         names: list[str] = []
         if (size or count) >= count and is_speed:
             names, self._shows_speeds = list(SPEED_COMMANDS), True
