@@ -330,6 +330,20 @@ def test_legged_gym_orders_joints_as_the_scene_lists_them(drafted):
     assert (robot["joints"], "joints" in guessed) == (NAMES[2:] + NAMES[:2], True)
 
 
+@pytest.mark.parametrize(("joint_ids", "is_guess"), [([1, 2, 3, 4], False), ([3, 4, 1, 2], True)])
+def test_legged_gym_s_lists_follow_the_named_joints_into_the_policy_s_order(
+    drafted, joint_ids, is_guess
+):
+    order = NAMES[1:] + NAMES[:1]
+    names = {"mujoco_joint_names": NAMES, "model_joint_names": order}
+    lists = {"kps": [10, 11, 12, 13], "dof_vel_scale": [1, 2, 3, 4]}
+    robot, guessed = drafted(LEGGED_GYM | names | lists, joint_ids=joint_ids)
+    assert (robot["joints"], robot["kp"], robot["kd"]) == (order, [11, 12, 13, 10], 0.5)
+    assert robot["default_pose"] == POSE[1:] + POSE[:1]
+    assert {"term": "joint_velocities", "scale": [2, 3, 4, 1]} in robot["observation"]
+    assert ("joints" in guessed) == is_guess
+
+
 def test_the_arms_of_a_real_robot_are_held(drafted):
     motors = {"leg_joint2motor_idx": [1, 2, 3, 4], "arm_waist_joint2motor_idx": [0]}
     arms = {"arm_waist_kps": [30], "arm_waist_kds": [3], "arm_waist_target": [0.5]}
@@ -341,6 +355,8 @@ def test_the_arms_of_a_real_robot_are_held(drafted):
 @pytest.mark.parametrize(
     ("document", "named"),
     [
+        (LEGGED_GYM | {"model_joint_names": NAMES}, "mujoco_joint_names"),
+        (LEGGED_GYM | {"mujoco_joint_names": [*"abcd"], "model_joint_names": [*"abcd"]}, "'a'"),
         (ISAAC_LAB | {"action_filter": 0.8, "lag": 2}, "'action_filter', 'lag'"),
         (ISAAC_LAB | action("JointVelocityAction"), "JointVelocityAction"),
         (ISAAC_LAB | action("JointEffortAction"), "JointEffortAction"),

@@ -12,6 +12,7 @@ from policyfuzz_services.domain.model import Count, Positive, Seconds, Whole
 from policyfuzz_services.robot.importers import deployment_file
 from policyfuzz_services.robot.importers.assumptions import Assumptions
 from policyfuzz_services.robot.importers.deployment_file import Motors, broadcast, collapse_if_equal
+from policyfuzz_services.robot.importers.term_names import scene_joints
 from policyfuzz_services.robot.spec import SPEED_COMMANDS
 from policyfuzz_services.robot.values import GainList, Numbers
 
@@ -19,6 +20,7 @@ from policyfuzz_services.robot.values import GainList, Numbers
 _HEIGHT_SCAN_SIZE = 187
 _HEIGHT_SCAN = {"order": "y_fastest", "yaw": "twist", "offset": 0.5, "clip": 1}
 _USUAL_PERIOD, _USUAL_SPEED_SCALE, _USUAL_HEIGHT_SCALE = 0.8, 2.0, 5.0
+_PER_JOINT = ("default_angles", "kps", "kds", "action_scale", "dof_pos_scale", "dof_vel_scale")
 _Limit = Annotated[float, Field(gt=0)]
 
 
@@ -33,6 +35,7 @@ class LeggedGymFile(deployment_file.DeploymentSection):
     IRRELEVANT = (
         # The campaign has its own length and commands.
         *("simulation_duration", "cmd_init"),
+        *("render_fps", "video_fps", "save_video"),
         # These say how to talk to the hardware.
         *("msg_type", "lowcmd_topic", "lowstate_topic", "weak_motor"),
         # The controller turns the readings of either IMU into the base's frame.
@@ -50,6 +53,9 @@ class LeggedGymFile(deployment_file.DeploymentSection):
     action_scale: Numbers
     clip_actions: _Limit | None = None
     num_actions: Count | None = None
+    mujoco_joint_names: list[str] = Field(default_factory=list)
+    """The order of the file's lists, where `model_joint_names` is that of the policy."""
+    model_joint_names: list[str] = Field(default_factory=list)
     leg_joint2motor_idx: Motors | None = _named("leg_joint2motor_idx", "joint2motor_idx")
     arm_waist_joint2motor_idx: list[Whole] = Field(default_factory=list)
     arm_waist_kps: GainList = Field(default_factory=list)
@@ -81,7 +87,7 @@ class LeggedGym(deployment_file.Deployment):
 
     def __init__(self, file: Path, document: dict[str, Any]) -> None:
         super().__init__(file, document)
-        self._keys = LeggedGymFile.read(document)
+        self._keys = _in_policy_order(LeggedGymFile.read(document))
         self.named_files = {"scene": self._keys.xml_path, "agent": self._keys.policy_path}
 
     @staticmethod
@@ -123,6 +129,22 @@ class LeggedGym(deployment_file.Deployment):
         }
 
 
+def _in_policy_order(file: LeggedGymFile) -> LeggedGymFile:
+    """Returns the file with its lists in the order of `model_joint_names`, if it has that key."""
+    listed, trained, count = file.mujoco_joint_names, file.model_joint_names, file.joint_count
+    if not (listed or trained):
+        return file
+    if sorted(listed) != sorted(trained) or not len(listed) == len(set(listed)) == count:
+        raise SetupError(
+            f"mujoco_joint_names and model_joint_names should each name the same {count} joints."
+        )
+    if file.leg_joint2motor_idx or file.arm_waist_joint2motor_idx:
+        raise SetupError("model_joint_names and *_joint2motor_idx both order the joints; keep one.")
+    order = list(map(listed.index, trained))
+    lists = {key: broadcast(getattr(file, key), count, key, "joints") for key in _PER_JOINT}
+    return file.replace(**{key: [values[i] for i in order] for key, values in lists.items()})
+
+
 def _finite_or_none(limit: float | None) -> float | None:
     """Returns a clip limit, or None if it is unset or infinite."""
     return limit if limit and math.isfinite(limit) else None
@@ -162,6 +184,8 @@ def _driven_and_held_joints(
     arms = file.arm_waist_joint2motor_idx
     # Isaac Gym numbers the joints as the robot's description lists them, and so does MuJoCo.
     as_listed = [name for _, name in sorted(zip(scene.joint_ids, scene.joints, strict=True))]
+    if file.model_joint_names:
+        return _named_joints(file, as_listed, assumptions), {}
     if legs and len(legs) != count:
         raise SetupError(f"leg_joint2motor_idx has {len(legs)} motors, for {count} actions.")
     if len(scene.joints) == count:
@@ -203,6 +227,19 @@ def _driven_and_held_joints(
     rows = zip(arms, *columns, strict=True)
     held = {names[motor]: deployment_file.held_joint_keys(*row) for motor, *row in rows}
     return [names[motor] for motor in legs], held
+
+
+def _named_joints(file: LeggedGymFile, as_listed: list[str], assumptions: Assumptions) -> list[str]:
+    """Returns the scene's joints for `model_joint_names`, given the scene's own order of them."""
+    joints = scene_joints(file.model_joint_names, as_listed)
+    if missing := [name for name in joints if name not in as_listed]:
+        raise SetupError(f"model_joint_names has {missing[0]!r:.60}, which the scene lacks.")
+    if scene_joints(file.mujoco_joint_names, as_listed) != as_listed:
+        assumptions.guesses["joints"] = (
+            "The joints are found by the names in the deployment file. Its script takes "
+            "mujoco_joint_names for the scene's order, but this scene has another."
+        )
+    return joints
 
 
 def _infer_observation(file: LeggedGymFile, assumptions: Assumptions) -> tuple[list[Any], int]:
