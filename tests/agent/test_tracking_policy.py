@@ -91,7 +91,8 @@ def test_a_motion_file_is_compared_with_the_policy_s_own(
 ):
     times = np.arange(round(seconds * 30) + 1) / 30
     poses = np.tile([0, 0, 0.3, 0, 0, 0, 1], (len(times), 1))
-    table = np.hstack([poses, angles(times, speed)[:, ::order]])
+    # A CSV has the scene's order of joints, which here is the reverse of the policy's.
+    table = np.hstack([poses, angles(times, speed)[:, ::-order]])
     np.savetxt(file := tmp_path / "dance.csv", table, delimiter=",")
     keys = TRACKING | {"motion": {"file": str(file), "fps": 30}}
     assert robot(keys).cautions == ({"motion-differs": "blocks-gate"} if differs else {})

@@ -142,7 +142,8 @@ def test_a_robot_that_should_get_up_starts_on_its_back_and_fails_if_it_stays_the
     assert len(seen) == 41
     np.testing.assert_allclose(seen[[0, -1]], [[0.03, 0, 0, 1]] * 2, atol=2e-3)
     assert stool.crashed and stool.extras["margin_succeeds"] < 0
-    assert not any(notice.can_block for notice in stool.notices(text, **keys).values())
+    notices = stool.notices(text, requirements=None, **keys)
+    assert not any(notice.can_block for notice in notices.values())
 
 
 def test_a_robot_that_got_up_must_still_stand_at_the_end(stool):
