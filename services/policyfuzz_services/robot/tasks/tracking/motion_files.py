@@ -93,7 +93,8 @@ def _read_onnx(path: Path, spec: MotionSpec) -> Motion:
         arrays["joint_names"] = np.array(record.joints.value)
     if record.bodies and "body_pos_w" in arrays:
         arrays["body_names"] = np.array(record.bodies.value)
-    return replace(_from_arrays(arrays, spec), anchor=record.anchor and record.anchor.value)
+    anchor = record.anchor.value if record.anchor else None
+    return replace(_from_arrays(arrays, spec), anchor=anchor)
 
 
 def _read_npz(path: Path, spec: MotionSpec) -> Motion:
