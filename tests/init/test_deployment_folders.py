@@ -249,6 +249,15 @@ def test_a_second_command_without_a_name_is_not_taken_for_the_speeds(tmp_path):
     assert guessed == {"command_generated_commands_1"}
 
 
+def test_settings_of_training_that_cannot_be_read_are_not_passed_over(tmp_path):
+    actuators = {"legs": {"joint_names_expr": [".*"], "stiffness": 55}}
+    assert descriptors(tmp_path, {"scene": {"robot": {"actuators": actuators}}})[0]["kp"] == 55
+    file = tmp_path / "params/env.yaml"
+    file.write_text(file.read_text()[:-1])
+    with pytest.raises(SetupError, match=r"env\.yaml, line 1.*move it away"):
+        descriptors(tmp_path)
+
+
 def test_histories_that_are_not_flattened_are_whole_frames(tmp_path):
     robot, _ = descriptors(tmp_path, overloads={"history_length": 3, "flatten_history_dim": False})
     assert (robot["observation"], robot["history"]) == (["gravity"], 3)

@@ -5,7 +5,6 @@ It only settles what an export leaves open, so a run without that file has no se
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +47,14 @@ class TrainingConfig:
     def __init__(self, export: Path) -> None:
         """Reads the settings of the run that has `export` in one of its folders."""
         self._values: dict[str, Any] = {}
-        with suppress(SetupError):
-            self._values = read_training_config(export.parent.parent / _FILE)
+        if not (file := export.parent.parent / _FILE).is_file():
+            return
+        try:
+            self._values = read_training_config(file)
+        except SetupError as error:
+            raise SetupError(
+                f"{error} That file has training's settings; repair it, or move it away."
+            ) from error
 
     def get(self, *path: str) -> Any:
         """Returns the value under these nested keys, or None."""
