@@ -96,6 +96,14 @@ def test_a_delay_holds_back_incremental_targets_and_loses_none(stool):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("lag", [3, 5, 12])
+def test_a_delayed_relative_target_is_that_of_the_moment_of_its_action(stool, lag):
+    late = [{"kind": "action_delay", "by": f"{4 * lag}ms"}]
+    actual = stool.run(HANGING, late, action=wiggle, actions="relative")
+    expected = loop(lambda data, previous, action: data.qpos[7:] + action, lag=lag)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
 def test_a_delay_of_some_joints_leaves_the_others_on_time(stool):
     lag = [{"kind": "action_delay", "by": "12ms", "only": "b"}]
     calls = iter(range(10**6))

@@ -98,6 +98,21 @@ def test_a_residual_action_is_added_to_the_reference(stool):
     assert seen[1] == pytest.approx(seen[0] + 0.2 * SCALE)
 
 
+@pytest.mark.parametrize("steps", [1, 3, 70])
+def test_a_delay_of_whole_steps_holds_back_the_reference_in_a_residual_target(stool, steps):
+    keys = following(stool, motion(swing=0.1, height=1))
+    keys |= {"actions": "residual", "observation": ["joint_angles"], "steps": 100}
+    late = stool.run(FLOATING, [{"kind": "action_delay", "by": steps}], **keys)
+    assert late[-1] == pytest.approx(stool.run(FLOATING, **keys)[-1 - steps], abs=1e-4)
+
+
+@pytest.mark.parametrize("delay", ["20ms", "24ms"])
+def test_a_robot_that_starts_amid_a_motion_holds_its_angles_until_an_action_arrives(stool, delay):
+    keys = following(stool, motion(height=1, joint_angles=np.full((101, 4), 0.4)), start_frame=50)
+    lag = [{"kind": "action_delay", "by": delay}]
+    assert stool.run(FLOATING, lag, observation=["joint_angles"], **keys)[1] == pytest.approx(0.4)
+
+
 def test_an_episode_ends_with_the_motion_and_by_default_reaches_its_end(stool):
     keys = following(stool, motion(), start_frame={"range": [10, 90]})
     assert stool.run(scene(), inputs=[90], requirements=None, **keys)[-1] == [100]

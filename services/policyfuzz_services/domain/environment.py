@@ -202,6 +202,13 @@ class Substeps(ABC):
 
     per_step: int
 
+    def take_whole_delay(self, steps: int) -> bool:
+        """Returns whether `delay_actions` should also get a delay's whole steps, up to `steps`.
+
+        Each delay calls this once, before the first step.
+        """
+        return False
+
     @abstractmethod
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         """Delays the given elements of the coming step's action by `substeps` physics steps."""

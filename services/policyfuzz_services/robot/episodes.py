@@ -68,6 +68,17 @@ class RobotEpisodes(Episodes, Substeps):
         extras |= {ending_margin_name(n): least.copy() for n, least in self._least_margins.items()}
         return extras | self.batch.setup.task.extras(self.batch)
 
+    def take_whole_delay(self, steps: int) -> bool:
+        """Has the targets delayed, where a late action would not give the same as a late target.
+
+        A late action would be added to a present angle, and a zero one would leave a moving start.
+        """
+        batch = self.batch
+        if not (batch.robot.actions.is_relative.any() or batch.setup.task.starts_moving):
+            return False
+        batch.targets.keep_longer(steps)
+        return True
+
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         """Adds `substeps` physics steps of lag to these joints' targets in the coming step."""
         self.batch.targets.delay(rows, columns, substeps)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from policyfuzz_services.robot.scene.model import RobotModel
 
 _PLAIN_TERM = "position"
-# Each disturbance can add less than one step of lag here. Whole steps are held back before.
+# Each disturbance can add less than one step of lag, unless it has called `keep_longer`.
 _KEPT_TARGETS = limits.DISTURBANCES + 1
 
 
@@ -104,9 +104,13 @@ class JointTargets:
         self._ring[:] = targets[:, None]
         return targets
 
+    def keep_longer(self, steps: int) -> None:
+        """Makes room for `steps` more steps of lag, between `reset` and the first action."""
+        self._ring = self._ring[:, :1].repeat(self._ring.shape[1] + steps, axis=1)
+
     def newest(self, rows: Array, steps: Array) -> Array:
         """Returns the targets that these episodes had after so many steps."""
-        return np.asarray(self._ring[rows, (steps - 1) % _KEPT_TARGETS])
+        return np.asarray(self._ring[rows, (steps - 1) % self._ring.shape[1]])
 
     def update(self, state: RobotState, actions: Array) -> Array:
         """Computes, keeps and returns the targets for the actions that are taken in `state`."""
@@ -123,7 +127,7 @@ class JointTargets:
             targets[:, columns] = values
         if layout.bounds:
             targets = targets.clip(*layout.bounds)
-        self._ring[state.rows, state.steps % _KEPT_TARGETS] = targets
+        self._ring[state.rows, state.steps % self._ring.shape[1]] = targets
         return np.asarray(targets)
 
     def delay(self, rows: Array, columns: Array, substeps: Array) -> None:
@@ -148,7 +152,7 @@ class JointTargets:
         slots = (
             substeps[..., None] - lags[:, None, : 1 if is_uniform else None]
         ) // robot.decimation
-        slots %= _KEPT_TARGETS
+        slots %= ring.shape[1]
         if is_uniform:
             controls[..., robot.motors] = ring[rows[:, None], slots[..., 0]]
         else:

@@ -1,6 +1,7 @@
 """Disturbances of observations and actions: noise, bias, scale, delay and dropout."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -319,10 +320,17 @@ class ActionDelay(ActionDisturbance, _Delay):
 
     def act(self, rows: Array, actions: Array) -> Array:
         """Delays the actions by whole steps, and has the simulator add the remaining substeps."""
-        if (substeps := self.context.substeps) and self.has_substep_delay:
-            delays = self.delay_substeps[rows] * self.active(rows)
-            substeps.delay_actions(rows, self.elements.indices, delays)
-        return super().act(rows, actions) if self.length > 1 else actions
+        substeps, is_whole = self.context.substeps, self._is_left_to_simulator
+        if substeps and (is_whole or self.has_substep_delay):
+            delays = self.values["by"] if is_whole else self.delay_substeps
+            substeps.delay_actions(rows, self.elements.indices, delays[rows] * self.active(rows))
+        return super().act(rows, actions) if self.length > 1 and not is_whole else actions
+
+    @cached_property
+    def _is_left_to_simulator(self) -> bool:
+        """Whether the simulator holds back the whole steps too."""
+        substeps = self.context.substeps
+        return bool(substeps and self.length > 1 and substeps.take_whole_delay(self.length - 1))
 
 
 class ObservationDropout(ObservationDisturbance, _Dropout):
