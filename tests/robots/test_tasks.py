@@ -152,3 +152,16 @@ def test_a_robot_that_got_up_must_still_stand_at_the_end(stool):
     assert not stool.crashed
     stool.run(scene(), [{"kind": "kick", "velocity_y": 4, "at": 70}], **keys)
     assert stool.extras["margin_succeeds"] < 0
+
+
+def test_an_expression_sees_a_site_where_a_disturbance_has_put_it(tray):
+    moved = {"kind": "attribute", "path": "model.site_pos[0][1]", "value": 0.2, "at": 2}
+    seen = tray.run(TRAY, [moved], observation=[{"expression": "site.imu.position"}])
+    np.testing.assert_allclose(seen[[0, -1]], [[0.05, 0, 0.3], [0.05, 0.2, 0.3]], atol=1e-6)
+
+
+def test_a_joint_is_judged_by_the_range_that_a_disturbance_has_given_it(tray):
+    text = TRAY.replace('<joint name="a"', '<joint name="a" range="-90 90"')
+    narrowed = {"kind": "attribute", "path": "model.jnt_range[0]", "scale": 0.5}
+    keys = {"observation": [{"expression": "joint_limit_share"}], "default_pose": np.pi / 8}
+    assert tray.run(text, [narrowed], **keys)[-1] == pytest.approx(0.5, abs=0.02)

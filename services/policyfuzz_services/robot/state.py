@@ -6,6 +6,7 @@ No bit of one row's result depends on the other rows.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -70,6 +71,12 @@ class RobotState:
         if (key := f"mujoco {name}") not in self.values:
             self.values[key] = self.read_output(name)
         return self.values[key]
+
+    def model_field(self, name: str) -> Array:
+        """Returns a field of the model in each episode, or as one row if no episode changes it."""
+        varied = self.batch.physics.varied_field(name)
+        shared = attrgetter(name)(self.robot.model)
+        return np.asarray(shared[None] if varied is None else varied[self.rows])
 
     @cached_property
     def sensordata(self) -> Array:
@@ -184,8 +191,7 @@ class RobotState:
     @cached_property
     def gravity(self) -> Array:
         """The direction of gravity in the base's frame."""
-        varied = self.batch.physics.varied_field("opt.gravity")
-        pull = self.robot.model.opt.gravity[None] if varied is None else varied[self.rows]
+        pull = self.model_field("opt.gravity")
         strength = np.sqrt((pull * pull).sum(axis=1, keepdims=True))
         down = np.where(strength > 0, pull / np.maximum(strength, 1e-300), _DOWN)
         return self._to_base_frame(down)

@@ -50,7 +50,8 @@ def read(path: Sequence[str], state: RobotState) -> Array:
             return _frame_part(state, robot.body_named(name, "an expression"), None, part)
         case ["site", name, part]:
             site = robot.site_named(name)
-            return _frame_part(state, int(site.bodyid[0]), Pose(site.pos, site.quat), part)
+            place = (state.model_field(key)[:, site.id] for key in ("site_pos", "site_quat"))
+            return _frame_part(state, int(site.bodyid[0]), Pose(*place), part)
     return _term_value(first, state)
 
 

@@ -77,7 +77,7 @@ def torque_share(state: RobotState) -> Array:
 def joint_limit_share(state: RobotState) -> Array:
     """How near the worst joint is to a limit: 0 at mid-range, and 1 at an end."""
     model, joints = state.robot.model, state.robot.joints
-    low, high = model.jnt_range[joints].T
+    low, high = np.moveaxis(state.model_field("jnt_range")[:, joints], -1, 0)
     halves = np.where(model.jnt_limited[joints], (high - low) / 2, np.inf)
     return np.asarray((np.abs(state.joint_angles - (low + high) / 2) / halves).max(axis=1))
 
