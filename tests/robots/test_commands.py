@@ -132,7 +132,7 @@ def test_a_hand_drops_its_object_and_is_not_tested_on_slopes(cli, robots):
 
 
 def test_a_task_in_which_nothing_can_fail_passes_no_gate(local):
-    for requirements, codes in (({}, ["nothing-can-fail"]), (None, [])):
+    for requirements, codes in (({}, ["nothing-can-fail"]), (None, ["succeeds-at-start"])):
         env = EnvironmentSpec(name="quadruped", robot={"task": "get_up"}, requirements=requirements)
         findings = local.simulation.environment(env).examine(afterwards=False)
         assert [f.notice.code for f in findings if f.notice and f.notice.is_blocking] == codes

@@ -120,6 +120,16 @@ def test_a_hand_that_holds_still_cannot_pass_without_a_success(tray):
     assert not tray.notices(TRAY, requirements={"near": "always(body.ball.position[0] < 1)"})
 
 
+@pytest.mark.parametrize(("reach", "is_blocked"), [(1, True), (0.8, True), (0.2, False)])
+def test_a_success_that_holds_at_most_starts_cannot_pass(tray, reach, is_blocked):
+    start = {"bodies": {"goal": {"x": {"range": [0, 1]}}}}
+    success = f"body.goal.position[0] < {reach}"
+    notices = tray.notices(TRAY, start=start, success=success, requirements=None)
+    assert [code for code in notices if notices[code].can_block] == (
+        ["succeeds-at-start"] if is_blocked else []
+    )
+
+
 def test_objects_and_goals_start_where_the_case_puts_them(tray):
     bodies = {"ball": {"x": {"range": [0, 0.1]}}, "goal": {"z": 0.5, "roll": {"range": [0, 2]}}}
     terms = [{"expression": f"[body.{n}.position, body.{n}.quaternion]"} for n in ("ball", "goal")]
@@ -144,6 +154,12 @@ def test_a_robot_that_should_get_up_starts_on_its_back_and_fails_if_it_stays_the
     assert stool.crashed and stool.extras["margin_succeeds"] < 0
     notices = stool.notices(text, requirements=None, **keys)
     assert not any(notice.can_block for notice in notices.values())
+
+
+def test_a_robot_that_should_get_up_cannot_pass_if_it_starts_standing(stool):
+    keys = {"task": "get_up", "requirements": None}
+    assert stool.notices(scene(), **keys)["succeeds-at-start"].facts["share"] == 1
+    assert not stool.notices(scene(), start={"bodies": {"base": {"roll": np.pi}}}, **keys)
 
 
 def test_a_robot_that_got_up_must_still_stand_at_the_end(stool):

@@ -1,7 +1,7 @@
 """The environment `robot`: a policy on a MuJoCo scene, run as a sim2sim script would."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, RobotInfo
-from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.errors import EpisodeError, SetupError, suggest
 from policyfuzz_services.domain.input_space import SEED, InputSpace, Varying
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.physics import Physics
@@ -20,7 +20,7 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.robot.batch import RobotBatch
 from policyfuzz_services.robot.episodes import RobotEpisodes, extra_names
-from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED
+from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED, SUCCEEDS_AT_START
 from policyfuzz_services.robot.physics.disturbances import RobotPhysics
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
@@ -32,6 +32,7 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 
 # About what a physics step costs for each driven joint.
 _SECONDS_PER_JOINT = 2e-6
+_SAMPLED_STARTS, _MOST_SUCCESSFUL_STARTS = 32, 0.5
 
 
 class RobotEnvironment(Environment):
@@ -106,7 +107,8 @@ class RobotEnvironment(Environment):
 
     def examine(self, afterwards: bool) -> list[Finding]:
         """Returns the notices about the robot's set-up as findings; none `afterwards`."""
-        return [] if afterwards else [Finding.of("robot", notice) for notice in self._notices]
+        notices = [] if afterwards else [*self._notices, *self._success_notices()]
+        return [Finding.of("robot", notice) for notice in notices]
 
     @property
     def frames_per_second(self) -> float:
@@ -151,6 +153,20 @@ class RobotEnvironment(Environment):
         has_other_aim = has_speed_commands(spec) or spec.task_name != "locomotion"
         is_blind = unjudged == others and not has_other_aim
         return [(NO_COMMAND_JUDGED if is_blind else COMMAND_UNJUDGED)(commands=unjudged)]
+
+    def _success_notices(self) -> list[Notice]:
+        """Returns a notice if most episodes start where the success already holds."""
+        setup, success = self.setup, self.setup.task.success
+        if not (success and setup.requirements.is_default("succeeds")):
+            return []
+        inputs = self.info.input_space.sample(_SAMPLED_STARTS, np.random.default_rng(0))
+        cases = Cases.of(inputs, np.arange(_SAMPLED_STARTS))
+        # A start that cannot be judged is reported as the error of its own episode.
+        with suppress(EpisodeError), closing(self._new_batch(cases)) as batch:
+            share = float((setup.expressions.margin(success, batch.reset()) > 0).mean())
+            if share > _MOST_SUCCESSFUL_STARTS:
+                return [SUCCEEDS_AT_START(success=success, share=share)]
+        return []
 
     def _make_spaces(self, shapes: Mapping[str, tuple[int, ...]]) -> Spaces:
         """Returns the spaces of observations of these shapes, and of the clipped action."""

@@ -115,6 +115,15 @@ SUCCESS_UNDECLARED = NoticeKind(
     "The task has no success, so a robot that holds still would pass.",
     "Give robot.success, or a requirement of your own.",
 )
+SUCCEEDS_AT_START = NoticeKind(
+    "succeeds-at-start",
+    "blocks-pass",
+    "A robot's success holds before it has done anything",
+    "The success ({success}) already holds at {share:%} of the starts, so a robot that holds still "
+    "would meet it.",
+    "Start the robot away from its goal with robot.start, or tighten robot.success. For what must "
+    "hold throughout or in the end, write a requirement.",
+)
 MOTION_UNJUDGED = NoticeKind(
     "motion-unjudged",
     "blocks-pass",
