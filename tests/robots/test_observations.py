@@ -192,6 +192,27 @@ def test_a_misspelt_speed_is_refused_and_other_names_for_speeds_cannot_pass(stoo
     assert stool.notices(TAILED, **keys)["no-command-judged"].can_block
 
 
+@pytest.mark.parametrize(
+    ("formula", "is_judged"),
+    [
+        ("always(tilt < 1)", False),
+        ("always(deep_crouch_command < 1)", False),
+        ("always(gap < 1)", True),
+        ("always(size < 1)", True),
+    ],
+)
+def test_a_command_is_judged_only_if_a_requirement_leads_to_it(stool, formula, is_judged):
+    notices = stool.notices(
+        TAILED,
+        command={"crouch": 0.1, "deep_crouch": 0.2},
+        quantities={"gap": "height - command.crouch", "size": "abs(gap)"},
+        observation=[{"expression": "[gap, command.deep_crouch]"}],
+        requirements={"own": formula},
+    )
+    unjudged = notices.get("no-command-judged") or notices["command-unjudged"]
+    assert ("crouch" not in unjudged.facts["commands"]) == is_judged
+
+
 @observation_term("xy")
 def base_position(state: RobotState, *, factor: float = 1.0):
     return factor * state.base_pose.position[:, :2]

@@ -25,7 +25,7 @@ from policyfuzz_services.robot.physics.disturbances import RobotPhysics
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.state import RobotState
-from policyfuzz_services.robot.terms.commands import has_speed_commands
+from policyfuzz_services.robot.terms.commands import commands_read, has_speed_commands
 from policyfuzz_services.robot.terms.endings import FALLEN_HEIGHT_SHARE, ending_margin_name
 from policyfuzz_services.robot.terms.frames import ObservationFrame
 from policyfuzz_services.runtime.user_code import CodeAccess
@@ -65,7 +65,7 @@ class RobotEnvironment(Environment):
         with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
             state = trial.reset()
             self.frame = frame = ObservationFrame(spec, state)
-            self._notices = [*setup.notices, *self._try_terms(state)]
+            self._notices = [*setup.notices, *self._try_terms(state, env.signals)]
         robot = setup.robot
         self.step_seconds, self.substeps = robot.step_seconds, robot.decimation
         self.code = list(setup.functions.values())
@@ -125,7 +125,7 @@ class RobotEnvironment(Environment):
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
         return RobotBatch(self.setup, amounts, seeds)
 
-    def _try_terms(self, state: RobotState) -> list[Notice]:
+    def _try_terms(self, state: RobotState, signals: Mapping[str, str]) -> list[Notice]:
         """Computes what the observation has not, and returns the notices about the commands.
 
         A command that the policy is never told is refused, since it is most likely misspelt.
@@ -144,10 +144,10 @@ class RobotEnvironment(Environment):
             setup.expressions.margin(condition, state)
         for text in spec.quantities.values():
             setup.expressions.evaluate(text, state)
-        judged = " ".join([*setup.formulas, *conditions, *spec.quantities.values()])
-        unjudged = [
-            n for n in others if f"{n}_command" not in judged and f"command.{n}" not in judged
-        ]
+        verdicts = [*setup.requirements.in_force.values(), *filter(None, spec.endings.values())]
+        definitions = {**spec.quantities, **signals, "success": setup.task.success or ""}
+        judged = commands_read(verdicts, definitions)
+        unjudged = [name for name in others if name not in judged]
         if not unjudged:
             return []
         has_other_aim = has_speed_commands(spec) or spec.task_name != "locomotion"

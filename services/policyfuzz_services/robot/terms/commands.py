@@ -1,6 +1,7 @@
 """The commands that a robot is given: three speeds, and any others by name."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.values import Amount
 
 _PREFIX = "command."
+_COMMAND_REFERENCE = re.compile(r"""\b(\w+)_command\b|\bcommand\s*(?:\.|\[\s*["'])\s*(\w+)""")
+_FIRST_WORD = re.compile(r"""(?<![\w."'])\w+""")
 
 
 def command_names(spec: RobotSpec) -> list[str]:
@@ -30,6 +33,14 @@ def has_speed_commands(spec: RobotSpec) -> bool:
         if term.term == "command"
     )
     return any(not set(SPEED_COMMANDS).isdisjoint(names) for names in (spec.command, *observed))
+
+
+def commands_read(formulas: Sequence[str], definitions: Mapping[str, str]) -> set[str]:
+    """Returns the commands that formulas read, themselves or through names that are defined."""
+    texts, unused = list(formulas), dict(definitions)
+    for text in texts:
+        texts.extend(unused.pop(word) for word in _FIRST_WORD.findall(text) if word in unused)
+    return {"".join(groups) for groups in _COMMAND_REFERENCE.findall(" ".join(texts))}
 
 
 class Commands:
