@@ -193,6 +193,16 @@ def test_a_motion_that_a_still_robot_would_follow_cannot_pass(stool):
     assert "motion-too-small" not in stool.notices(scene(), requirements=None, **large)
 
 
+@pytest.mark.parametrize(("steps", "is_blocked"), [(100, True), (900, False)])
+def test_episodes_too_short_to_leave_a_still_robot_behind_cannot_pass(stool, steps, is_blocked):
+    slow = motion(seconds=20, swing=0.01, height=1)
+    keys = following(stool, slow, start_frame={"range": [0, 1_000 - steps]})
+    keys |= {"steps": steps, "requirements": None, "actions": "incremental"}
+    stool.run(FLOATING, inputs=[50], **keys)
+    assert stool.crashed != is_blocked
+    assert ("motion-too-small" in stool.notices(FLOATING, **keys)) == is_blocked
+
+
 def test_a_phase_clock_counts_to_one_and_cannot_pass_unjudged(stool):
     keys = {"motion": {"duration": "0.5s"}, "observation": ["motion_phase"]}
     assert stool.run(scene(), steps=None, **keys)[:, 0] == pytest.approx(np.linspace(0, 1, 26))

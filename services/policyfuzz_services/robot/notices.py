@@ -136,9 +136,10 @@ MOTION_TOO_SMALL = NoticeKind(
     "motion-too-small",
     "blocks-pass",
     "A robot that stands still would meet follows_motion",
-    "The motion stays so near its first frame that a robot which stands still would meet "
+    "Within an episode the motion changes so little that a robot which stands still would meet "
     "follows_motion.",
-    "Write your own follows_motion with tighter limits, as on joint_error.",
+    "Use a longer horizon, or write your own follows_motion with tighter limits, as on "
+    "joint_error.",
 )
 MOTION_PARTLY_PLAYED = NoticeKind(
     "motion-partly-played",

@@ -1,5 +1,7 @@
 """The default requirements of a robot that follows a recorded motion."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
@@ -20,15 +22,24 @@ _JOINT_LIMIT, _ORIENTATION_LIMIT, _AVERAGING_SECONDS = 0.35, 1.0, 1.0
 # A take-off or a landing jolts the joints for a moment, which is not yet shaking.
 _BURST_FACTOR = 2
 _USUAL_SHARE_AT_LIMITS = 0.1
+_MOST_STILL_PASSES = 0.9
 
 
 class TrackingRequirements(DefaultRequirements):
     """Adds `follows_motion`, and lets the joints' targets move as fast as the motion needs."""
 
     def __init__(
-        self, robot: RobotModel, settings: RobotSpec, spec: EnvironmentSpec, reference: Reference
+        self,
+        robot: RobotModel,
+        settings: RobotSpec,
+        spec: EnvironmentSpec,
+        reference: Reference,
+        starts: Sequence[int],
     ) -> None:
-        """Writes the formulas for this motion, and notes if they would let a still robot pass."""
+        """Writes the formulas for this motion, and notes if they would let a still robot pass.
+
+        `starts` is an even sample of the frames in which episodes start.
+        """
         super().__init__(robot, spec)
         self._robot, self._reference = robot, reference
         self._window = min(self.to_steps(_AVERAGING_SECONDS), self.horizon - 1, len(reference) - 2)
@@ -45,7 +56,11 @@ class TrackingRequirements(DefaultRequirements):
             self.withdraw("off_joint_limits")
         # First, since a triage files a failure under the first requirement that it breaks.
         self.requirements = {FOLLOWS_MOTION: self._follows_motion_formula()} | self.requirements
-        if self.is_default(FOLLOWS_MOTION) and self._passes_standing_still():
+        episodes = [slice(start, start + self.horizon + 1) for start in starts]
+        if self.is_default(FOLLOWS_MOTION) and (
+            self._passes_standing_still(slice(None))
+            or np.mean(list(map(self._passes_standing_still, episodes))) > _MOST_STILL_PASSES
+        ):
             self.notices.append(MOTION_TOO_SMALL())
 
     def _follows_motion_formula(self) -> str:
@@ -84,11 +99,13 @@ class TrackingRequirements(DefaultRequirements):
         """Returns the means of values for each frame over all whole windows."""
         return np.convolve(values, np.full(self._window + 1, 1 / (self._window + 1)), "valid")
 
-    def _passes_standing_still(self) -> bool:
-        """Whether a robot that stays in the motion's first frame would meet `follows_motion`."""
-        reference, quaternions = self._reference, self._reference.anchor_quaternions
-        heights = np.column_stack([reference.anchor_positions[:, 2], reference.limb_heights])
-        upright, angles = uprightness(quaternions), reference.qpos[:, self._robot.positions]
+    def _passes_standing_still(self, frames: slice) -> bool:
+        """Whether a robot that stays in the first of the frames would meet `follows_motion`."""
+        reference, quaternions = self._reference, self._reference.anchor_quaternions[frames]
+        heights = np.column_stack(
+            [reference.anchor_positions[frames, 2], reference.limb_heights[frames]]
+        )
+        upright, angles = uprightness(quaternions), reference.qpos[frames, self._robot.positions]
         joint_errors = np.sqrt(((angles - angles[0]) ** 2).mean(axis=1))
         turns = self._running_means(rotation_angles(quaternions, quaternions[0]))
         return bool(

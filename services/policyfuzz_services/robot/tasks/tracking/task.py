@@ -32,6 +32,7 @@ _USUAL_SECONDS = 6.0
 _TIMING_SLACK_SECONDS = 0.5
 _MISFIT_LIMIT, _NEGLIGIBLE_SECONDS = 0.05, 0.1
 _REWARD_SPREAD = 0.3
+_SAMPLED_STARTS = 32
 
 
 class Tracking(Task):
@@ -102,7 +103,8 @@ class Tracking(Task):
     def requirements(self, env: EnvironmentSpec) -> DefaultRequirements:
         defaults: DefaultRequirements
         if self._reference:
-            defaults = TrackingRequirements(self.robot, self.spec, env, self._reference)
+            starts = self._sample_starts()
+            defaults = TrackingRequirements(self.robot, self.spec, env, self._reference, starts)
         else:
             defaults = DefaultRequirements(self.robot, env)
             if not (self.success or defaults.has_own_requirement):
@@ -142,6 +144,14 @@ class Tracking(Task):
 
     def extras(self, batch: "RobotBatch") -> Arrays:
         return {"start_frame": batch.amounts[START_FRAME].copy()}
+
+    def _sample_starts(self) -> list[int]:
+        """Returns the start frames, or some that are spread evenly over their range."""
+        start = self.amounts[START_FRAME]
+        frames = _extremes(start)
+        if isinstance(start, Varying) and not start.choices:
+            frames = np.linspace(min(frames), max(frames), _SAMPLED_STARTS).tolist()
+        return list(map(round, frames))
 
     def _steps_never_played(self, horizon: int) -> int:
         """Returns how many steps of the motion no episode of this horizon can reach."""
