@@ -130,6 +130,7 @@ def test_gains_by_pattern_are_those_by_list(stool):
         ({"kp": {"[abc]": 80}}, "no number for the joint 'd'"),
         ({"kp": {"[abc]": 80, "[cd]": 40}}, "both match the joint 'c'"),
         ({"kp": {".*": 80, "knee": 40}}, "no joint 'knee'"),
+        ({"default_pose": {"a|" * 100 + "b": 1}}, "more than 200 characters"),
         ({"kp": {"*a": 80}}, "nor a regular expression"),
         ({"actions": [{"term": "speed", "joints": "a"}, "position"], "kp": [1] * 4}, "give 0"),
         ({"actions": ["speed", "position"]}, "'a' has 2 terms"),

@@ -94,8 +94,12 @@ def match_names(patterns: Sequence[str], names: Sequence[str], key: str, noun: s
         if pattern in names:
             selected.append(names.index(pattern))
             continue
+        if len(pattern) > _LONGEST_PATTERN:
+            raise SetupError(
+                f"{key} has a pattern of more than {_LONGEST_PATTERN} characters; split it up."
+            )
         try:
-            expression = re.compile(pattern[:_LONGEST_PATTERN])
+            expression = re.compile(pattern)
         except re.error:
             raise SetupError(
                 f"{key} has {pattern!r:.60}, which is neither the name of a {noun} nor a regular "
