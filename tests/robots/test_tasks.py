@@ -181,3 +181,15 @@ def test_a_joint_is_judged_by_the_range_that_a_disturbance_has_given_it(tray):
     narrowed = {"kind": "attribute", "path": "model.jnt_range[0]", "scale": 0.5}
     keys = {"observation": [{"expression": "joint_limit_share"}], "default_pose": np.pi / 8}
     assert tray.run(text, [narrowed], **keys)[-1] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"object": "goal"}, "no joint moves"),
+        ({"observation": ["gravity", {"expression": "body.ball.position[3:]"}]}, "no values"),
+    ],
+)
+def test_a_key_that_could_have_no_effect_is_refused(tray, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        tray.run(TRAY, **keys)

@@ -243,3 +243,12 @@ def test_a_mistake_in_the_motions_keys_is_refused(stool, motion_keys, robot_keys
 def test_a_tracking_term_needs_a_motion(stool):
     with pytest.raises(SetupError, match=r"robot\.motion"):
         stool.run(scene())
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({"anchor": "world"}, "no part of the robot"), ({"joints": list("aabc")}, "two columns")],
+)
+def test_a_motion_that_would_leave_a_part_of_the_robot_unjudged_is_refused(stool, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        stool.run(scene(), **following(stool, motion(), **keys))

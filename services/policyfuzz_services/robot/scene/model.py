@@ -192,7 +192,13 @@ class RobotModel:
     def _find_object(self, spec: RobotSpec) -> int | None:
         """Returns the manipulated body: the stated one, or else the only free object, if any."""
         if spec.object:
-            return self.body_named(spec.object, "robot.object")
+            body = self.body_named(spec.object, "robot.object")
+            if self.model.body_treeid[body] < 0:
+                raise SetupError(
+                    f"robot.object is {spec.object!r}, which no joint moves, so it could never be "
+                    "dropped; name the body that is held, and not its goal."
+                )
+            return body
         if spec.task_name != "manipulation":
             return None
         free_bodies = self.model.jnt_bodyid[self.model.jnt_type == _FREE].tolist()

@@ -77,6 +77,8 @@ class ObservationFrame:
         if np.ndim(values) != 2 or len(values) != 1:
             raise SetupError(f"The term {term.label} should return a row for each episode.")
         size, first = values.shape[1], len(self.names)
+        if not size:
+            raise SetupError(f"The term {term.label} has no values; check its keys or its slices.")
         if len(term.scale) not in (1, size):
             raise SetupError(
                 f"The term {term.label} has {size} values, but its scale has {len(term.scale)}."

@@ -39,6 +39,8 @@ class Reference:
             self._refuse_impossible_angles()
         anchor = spec.anchor or motion.anchor
         self.anchor = self._find_body(anchor, "robot.motion.anchor") if anchor else robot.base.body
+        if model.body_rootid[self.anchor] != robot.base.root:
+            raise SetupError(f"robot.motion.anchor is {anchor!r}, which is no part of the robot.")
         self.limbs = np.array(
             match_names(spec.limbs, robot.body_names, "robot.motion.limbs", "body")
             or _last_links(model, self.joints)
@@ -91,6 +93,9 @@ class Reference:
                 f"The motion has {columns} joints, and not {len(joints)}; list those of its "
                 "columns under robot.motion.joints."
             )
+        if (counts := np.bincount(joints)).max() > 1:
+            name = robot.joint_names[counts.argmax()]
+            raise SetupError(f"The motion has two columns for {name!r}; check robot.motion.joints.")
         return joints
 
     def _refuse_impossible_angles(self) -> None:
