@@ -138,6 +138,7 @@ def test_a_wrong_scene_is_named(tmp_path, text, message):
         '<asset><texture type="cube" fileup="{}"/></asset>',
         '<asset><model file="{}"/></asset>',
         '<asset><model file="asset-0.stl"/></asset>',
+        '<asset><mesh file="asset-1.mjz"/></asset>',
         '<compiler meshdir="{}"/>',
         '<worldbody><flexcomp type="mesh" file="{}"/></worldbody>',
         '<actuator><general plugin="mujoco.pid"/></actuator>',
@@ -148,6 +149,7 @@ def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
     files = {
         MAIN_FILE: np.frombuffer(text.encode(), np.uint8),
         "asset-0.stl": np.zeros(1, np.uint8),
+        "asset-1.mjz": np.zeros(1, np.uint8),
     }
     for use in (validate_upload, lambda data: compile_scene(data, RobotSpec())):
         with pytest.raises(SetupError, match=r"outside itself|plug-in"):

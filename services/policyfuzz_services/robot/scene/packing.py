@@ -95,6 +95,8 @@ def _refuse_outside_references(element: Element, files: dict[str, bytes], name: 
     if (
         element.tag == "include"
         or any(key in element.attrib for key in _FOLDERS)
+        # An archive holds XML of its own, which is not checked here.
+        or any(file.endswith(".mjz") for file in named)
         or any(file not in files or file.endswith(".xml") != is_model for file in named)
         or (is_model and element.get("content_type", "text/xml") != "text/xml")
     ):

@@ -30,8 +30,8 @@ class MotionSpec(Model):
     else `wxyz`.
     """
     joints: Names = omitted_unless_set([])
-    """The joints of the file's columns, if it does not name them. By default they are in the
-    policy's order in a file of BeyondMimic or mjlab, and else in the scene's.
+    """The joints of the file's columns, in place of any names in the file. Unnamed columns are by
+    default in the policy's order in a file of BeyondMimic or mjlab, and else in the scene's.
     """
     anchor: str | None = omitted_unless_set(None)
     """The body whose pose is compared with the motion's; by default the file's, or the base."""
