@@ -5,6 +5,7 @@ import pytest
 from policyfuzz_services.domain.environment import RobotInfo
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.init.deployment import robot_draft
+from policyfuzz_services.init.task_defaults import add_motion_file
 from tests.init.deployments import drafted_keys, write
 from tests.init.test_deployment_files import ISAAC_LAB, NAMES, POSE, terms
 
@@ -75,6 +76,34 @@ def test_a_motion_that_nothing_names_is_a_guess(tmp_path, name, keys, guesses):
     file = write(tmp_path / "deploy.yaml", GO2 | terms(motion_command={}))
     robot, guessed = drafted_keys(file, UNITREE_ORDER)
     assert (robot["motion"], guessed) == ({"file": name} | keys, {"motion", "anchor"} | guesses)
+
+
+@pytest.mark.parametrize(
+    ("named", "given", "keys"),
+    [
+        ("a.csv", "b.CSV", {"fps": 60, "joints": UNITREE_ORDER}),
+        ("a.csv", "b.npz", {}),
+        ("a.npz", "b.npz", {"joints": LEFT_FIRST}),
+        ("a.npz", "b.csv", {}),
+    ],
+)
+def test_a_motion_of_another_format_has_its_own_rate_and_order(tmp_path, named, given, keys):
+    state = {"policy_dir": "dance", "motion_file": named, "fps": 60, "time_end": 9}
+    write(tmp_path / "config/config.yaml", {"FSM": {"Dance": state}})
+    file = write(tmp_path / "dance/params/deploy.yaml", GO2 | terms(motion_command={}))
+    scene = RobotInfo.model_construct(joints=UNITREE_ORDER, timestep=0.005)
+    draft = robot_draft(file, "brain:act", tmp_path, lambda _: scene)
+    add_motion_file(draft, motion := tmp_path / given)
+    assert draft.env["robot"]["motion"] == {"file": motion, "between": [0, 9]} | keys
+
+
+def test_a_given_motion_ends_the_guesses_about_the_one_that_it_replaces(tmp_path):
+    (tmp_path / "a.csv").touch()
+    file = write(tmp_path / "deploy.yaml", GO2 | terms(motion_command={}))
+    scene = RobotInfo.model_construct(joints=UNITREE_ORDER, timestep=0.005)
+    draft = robot_draft(file, "brain:act", tmp_path, lambda _: scene)
+    add_motion_file(draft, tmp_path / "b.npz")
+    assert set(draft.guesses) == {"anchor"}
 
 
 def rl_sar(folder, changes, base=BASE | {"joint_names": NAMES}, joints=NAMES):
@@ -181,13 +210,13 @@ def test_what_rl_sar_s_files_lack_or_add_is_named(tmp_path, changes, base, named
         rl_sar(tmp_path, changes, base)
 
 
-def descriptors(folder, config=None, stiffness=20, **term):
+def descriptors(folder, config=None, stiffness=20, count=1, **term):
     gravity = {"name": "projected_gravity", "full_path": f"{MDP}.projected_gravity", "shape": [3]}
     robot = {"joint_names": NAMES, "default_joint_pos": POSE, "default_joint_damping": 1}
     document = {
         "actions": [{"full_path": f"{MDP}.JointPositionAction", "joint_names": NAMES}],
         "articulations": {"robot": robot | {"default_joint_stiffness": stiffness}},
-        "observations": {"policy": [gravity | term]},
+        "observations": {"policy": [gravity | term] * count},
         "scene": {"dt": 0.02, "physics_dt": 0.005},
     }
     if config:
@@ -210,6 +239,23 @@ def test_a_term_without_a_descriptor_comes_from_the_settings_of_training(tmp_pat
     scan = {"term": "height_scan", "history": 2, "x": [-0.2, 0, 0.2], "y": [-0.15, 0.05]}
     scan |= {"order": "y_fastest", "centre": [0.5, 0], "above": 20, "body": "torso", "offset": 0.5}
     assert (robot["observation"], robot["action_offset"], guessed) == ([scan, "gravity"], 0, set())
+
+
+def test_a_second_command_without_a_name_is_not_taken_for_the_speeds(tmp_path):
+    command = {"name": "generated_commands", "full_path": f"{MDP}.generated_commands", "shape": [3]}
+    robot, guessed = descriptors(tmp_path, count=2, **command)
+    names = [f"generated_commands_1_{index}" for index in range(3)]
+    assert robot["observation"] == ["command", {"term": "command", "names": names}]
+    assert guessed == {"command_generated_commands_1"}
+
+
+def test_settings_of_training_that_cannot_be_read_are_not_passed_over(tmp_path):
+    actuators = {"legs": {"joint_names_expr": [".*"], "stiffness": 55}}
+    assert descriptors(tmp_path, {"scene": {"robot": {"actuators": actuators}}})[0]["kp"] == 55
+    file = tmp_path / "params/env.yaml"
+    file.write_text(file.read_text()[:-1])
+    with pytest.raises(SetupError, match=r"env\.yaml, line 1.*move it away"):
+        descriptors(tmp_path)
 
 
 def test_histories_that_are_not_flattened_are_whole_frames(tmp_path):

@@ -96,6 +96,14 @@ def test_a_delay_holds_back_incremental_targets_and_loses_none(stool):
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("lag", [3, 5, 12])
+def test_a_delayed_relative_target_is_that_of_the_moment_of_its_action(stool, lag):
+    late = [{"kind": "action_delay", "by": f"{4 * lag}ms"}]
+    actual = stool.run(HANGING, late, action=wiggle, actions="relative")
+    expected = loop(lambda data, previous, action: data.qpos[7:] + action, lag=lag)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
 def test_a_delay_of_some_joints_leaves_the_others_on_time(stool):
     lag = [{"kind": "action_delay", "by": "12ms", "only": "b"}]
     calls = iter(range(10**6))
@@ -122,6 +130,7 @@ def test_gains_by_pattern_are_those_by_list(stool):
         ({"kp": {"[abc]": 80}}, "no number for the joint 'd'"),
         ({"kp": {"[abc]": 80, "[cd]": 40}}, "both match the joint 'c'"),
         ({"kp": {".*": 80, "knee": 40}}, "no joint 'knee'"),
+        ({"default_pose": {"a|" * 100 + "b": 1}}, "more than 200 characters"),
         ({"kp": {"*a": 80}}, "nor a regular expression"),
         ({"actions": [{"term": "speed", "joints": "a"}, "position"], "kp": [1] * 4}, "give 0"),
         ({"actions": ["speed", "position"]}, "'a' has 2 terms"),

@@ -138,6 +138,7 @@ def test_a_wrong_scene_is_named(tmp_path, text, message):
         '<asset><texture type="cube" fileup="{}"/></asset>',
         '<asset><model file="{}"/></asset>',
         '<asset><model file="asset-0.stl"/></asset>',
+        '<asset><mesh file="asset-1.mjz"/></asset>',
         '<compiler meshdir="{}"/>',
         '<worldbody><flexcomp type="mesh" file="{}"/></worldbody>',
         '<actuator><general plugin="mujoco.pid"/></actuator>',
@@ -148,7 +149,19 @@ def test_an_uploaded_scene_names_nothing_outside_itself(tmp_path, inner):
     files = {
         MAIN_FILE: np.frombuffer(text.encode(), np.uint8),
         "asset-0.stl": np.zeros(1, np.uint8),
+        "asset-1.mjz": np.zeros(1, np.uint8),
     }
     for use in (validate_upload, lambda data: compile_scene(data, RobotSpec())):
         with pytest.raises(SetupError, match=r"outside itself|plug-in"):
             use(safetensors.numpy.save(files))
+
+
+@pytest.mark.parametrize(("count", "copies", "last"), [(1, 1, 0), (3, 1, 1), (20, 2, None)])
+def test_an_uploaded_scene_cannot_attach_models_without_end(count, copies, last):
+    def attaching(number):
+        model = "" if number is None else f'<model file="asset-{number}.xml"/>'
+        return np.frombuffer(f"<mujoco><asset>{model * copies}</asset></mujoco>".encode(), np.uint8)
+
+    files = {f"asset-{i}.xml": attaching(n) for i, n in enumerate([*range(1, count), last])}
+    with pytest.raises(SetupError, match="attaches itself"):
+        validate_upload(safetensors.numpy.save(files | {MAIN_FILE: attaching(0)}))

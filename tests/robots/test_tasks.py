@@ -120,6 +120,16 @@ def test_a_hand_that_holds_still_cannot_pass_without_a_success(tray):
     assert not tray.notices(TRAY, requirements={"near": "always(body.ball.position[0] < 1)"})
 
 
+@pytest.mark.parametrize(("reach", "is_blocked"), [(1, True), (0.8, True), (0.2, False)])
+def test_a_success_that_holds_at_most_starts_cannot_pass(tray, reach, is_blocked):
+    start = {"bodies": {"goal": {"x": {"range": [0, 1]}}}}
+    success = f"body.goal.position[0] < {reach}"
+    notices = tray.notices(TRAY, start=start, success=success, requirements=None)
+    assert [code for code in notices if notices[code].can_block] == (
+        ["succeeds-at-start"] if is_blocked else []
+    )
+
+
 def test_objects_and_goals_start_where_the_case_puts_them(tray):
     bodies = {"ball": {"x": {"range": [0, 0.1]}}, "goal": {"z": 0.5, "roll": {"range": [0, 2]}}}
     terms = [{"expression": f"[body.{n}.position, body.{n}.quaternion]"} for n in ("ball", "goal")]
@@ -142,7 +152,14 @@ def test_a_robot_that_should_get_up_starts_on_its_back_and_fails_if_it_stays_the
     assert len(seen) == 41
     np.testing.assert_allclose(seen[[0, -1]], [[0.03, 0, 0, 1]] * 2, atol=2e-3)
     assert stool.crashed and stool.extras["margin_succeeds"] < 0
-    assert not any(notice.can_block for notice in stool.notices(text, **keys).values())
+    notices = stool.notices(text, requirements=None, **keys)
+    assert not any(notice.can_block for notice in notices.values())
+
+
+def test_a_robot_that_should_get_up_cannot_pass_if_it_starts_standing(stool):
+    keys = {"task": "get_up", "requirements": None}
+    assert stool.notices(scene(), **keys)["succeeds-at-start"].facts["share"] == 1
+    assert not stool.notices(scene(), start={"bodies": {"base": {"roll": np.pi}}}, **keys)
 
 
 def test_a_robot_that_got_up_must_still_stand_at_the_end(stool):
@@ -151,3 +168,34 @@ def test_a_robot_that_got_up_must_still_stand_at_the_end(stool):
     assert not stool.crashed
     stool.run(scene(), [{"kind": "kick", "velocity_y": 4, "at": 70}], **keys)
     assert stool.extras["margin_succeeds"] < 0
+
+
+def test_an_expression_sees_a_site_where_a_disturbance_has_put_it(tray):
+    moved = {"kind": "attribute", "path": "model.site_pos[0][1]", "value": 0.2, "at": 2}
+    seen = tray.run(TRAY, [moved], observation=[{"expression": "site.imu.position"}])
+    np.testing.assert_allclose(seen[[0, -1]], [[0.05, 0, 0.3], [0.05, 0.2, 0.3]], atol=1e-6)
+
+
+def test_a_joint_is_judged_by_the_range_that_a_disturbance_has_given_it(tray):
+    text = TRAY.replace('<joint name="a"', '<joint name="a" range="-90 90"')
+    narrowed = {"kind": "attribute", "path": "model.jnt_range[0]", "scale": 0.5}
+    keys = {"observation": [{"expression": "joint_limit_share"}], "default_pose": np.pi / 8}
+    assert tray.run(text, [narrowed], **keys)[-1] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"object": "goal"}, "no joint moves"),
+        ({"observation": ["gravity", {"expression": "body.ball.position[3:]"}]}, "no values"),
+    ],
+)
+def test_a_key_that_could_have_no_effect_is_refused(tray, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        tray.run(TRAY, **keys)
+
+
+def test_keys_that_a_fixed_base_cannot_honour_do_not_pass_silently(tray):
+    with pytest.raises(SetupError, match=r"start\.height"):
+        tray.run(TRAY, start={"height": 1})
+    assert "command-unjudged" in tray.notices(TRAY, command={"forward": 1})

@@ -98,6 +98,21 @@ def test_a_residual_action_is_added_to_the_reference(stool):
     assert seen[1] == pytest.approx(seen[0] + 0.2 * SCALE)
 
 
+@pytest.mark.parametrize("steps", [1, 3, 70])
+def test_a_delay_of_whole_steps_holds_back_the_reference_in_a_residual_target(stool, steps):
+    keys = following(stool, motion(swing=0.1, height=1))
+    keys |= {"actions": "residual", "observation": ["joint_angles"], "steps": 100}
+    late = stool.run(FLOATING, [{"kind": "action_delay", "by": steps}], **keys)
+    assert late[-1] == pytest.approx(stool.run(FLOATING, **keys)[-1 - steps], abs=1e-4)
+
+
+@pytest.mark.parametrize("delay", ["20ms", "24ms"])
+def test_a_robot_that_starts_amid_a_motion_holds_its_angles_until_an_action_arrives(stool, delay):
+    keys = following(stool, motion(height=1, joint_angles=np.full((101, 4), 0.4)), start_frame=50)
+    lag = [{"kind": "action_delay", "by": delay}]
+    assert stool.run(FLOATING, lag, observation=["joint_angles"], **keys)[1] == pytest.approx(0.4)
+
+
 def test_an_episode_ends_with_the_motion_and_by_default_reaches_its_end(stool):
     keys = following(stool, motion(), start_frame={"range": [10, 90]})
     assert stool.run(scene(), inputs=[90], requirements=None, **keys)[-1] == [100]
@@ -178,6 +193,16 @@ def test_a_motion_that_a_still_robot_would_follow_cannot_pass(stool):
     assert "motion-too-small" not in stool.notices(scene(), requirements=None, **large)
 
 
+@pytest.mark.parametrize(("steps", "is_blocked"), [(100, True), (900, False)])
+def test_episodes_too_short_to_leave_a_still_robot_behind_cannot_pass(stool, steps, is_blocked):
+    slow = motion(seconds=20, swing=0.01, height=1)
+    keys = following(stool, slow, start_frame={"range": [0, 1_000 - steps]})
+    keys |= {"steps": steps, "requirements": None, "actions": "incremental"}
+    stool.run(FLOATING, inputs=[50], **keys)
+    assert stool.crashed != is_blocked
+    assert ("motion-too-small" in stool.notices(FLOATING, **keys)) == is_blocked
+
+
 def test_a_phase_clock_counts_to_one_and_cannot_pass_unjudged(stool):
     keys = {"motion": {"duration": "0.5s"}, "observation": ["motion_phase"]}
     assert stool.run(scene(), steps=None, **keys)[:, 0] == pytest.approx(np.linspace(0, 1, 26))
@@ -218,3 +243,12 @@ def test_a_mistake_in_the_motions_keys_is_refused(stool, motion_keys, robot_keys
 def test_a_tracking_term_needs_a_motion(stool):
     with pytest.raises(SetupError, match=r"robot\.motion"):
         stool.run(scene())
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [({"anchor": "world"}, "no part of the robot"), ({"joints": list("aabc")}, "two columns")],
+)
+def test_a_motion_that_would_leave_a_part_of_the_robot_unjudged_is_refused(stool, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        stool.run(scene(), **following(stool, motion(), **keys))

@@ -1,7 +1,7 @@
 """The environment `robot`: a policy on a MuJoCo scene, run as a sim2sim script would."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Environment, EnvironmentInfo, Episodes, RobotInfo
-from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.errors import EpisodeError, SetupError, suggest
 from policyfuzz_services.domain.input_space import SEED, InputSpace, Varying
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.physics import Physics
@@ -20,18 +20,20 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.robot.batch import RobotBatch
 from policyfuzz_services.robot.episodes import RobotEpisodes, extra_names
-from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED
+from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED, SUCCEEDS_AT_START
 from policyfuzz_services.robot.physics.disturbances import RobotPhysics
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.state import RobotState
-from policyfuzz_services.robot.terms.commands import has_speed_commands
+from policyfuzz_services.robot.terms.commands import commands_read, has_speed_commands
 from policyfuzz_services.robot.terms.endings import FALLEN_HEIGHT_SHARE, ending_margin_name
 from policyfuzz_services.robot.terms.frames import ObservationFrame
+from policyfuzz_services.robot.values import largest_magnitude
 from policyfuzz_services.runtime.user_code import CodeAccess
 
 # About what a physics step costs for each driven joint.
 _SECONDS_PER_JOINT = 2e-6
+_SAMPLED_STARTS, _MOST_SUCCESSFUL_STARTS = 32, 0.5
 
 
 def refuse_gymnasium_keys(env: EnvironmentSpec) -> None:
@@ -74,7 +76,7 @@ class RobotEnvironment(Environment):
         with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
             state = trial.reset()
             self.frame = frame = self._make_frame(state)
-            self._notices = [*setup.notices, *self._try_terms(state)]
+            self._notices = [*setup.notices, *self._try_terms(state, env.signals)]
         robot = setup.robot
         self.step_seconds, self.substeps = robot.step_seconds, robot.decimation
         self.code = list(setup.functions.values())
@@ -112,7 +114,8 @@ class RobotEnvironment(Environment):
 
     def examine(self, afterwards: bool) -> list[Finding]:
         """Returns the notices about the robot's set-up as findings; none `afterwards`."""
-        return [] if afterwards else [Finding.of("robot", notice) for notice in self._notices]
+        notices = [] if afterwards else [*self._notices, *self._success_notices()]
+        return [Finding.of("robot", notice) for notice in notices]
 
     @property
     def frames_per_second(self) -> float:
@@ -141,7 +144,7 @@ class RobotEnvironment(Environment):
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
         return self._batch_class(self.setup, amounts, seeds)
 
-    def _try_terms(self, state: RobotState) -> list[Notice]:
+    def _try_terms(self, state: RobotState, signals: Mapping[str, str]) -> list[Notice]:
         """Computes what the observation has not, and returns the notices about the commands.
 
         A command that the policy is never told is refused, since it is most likely misspelt.
@@ -160,15 +163,32 @@ class RobotEnvironment(Environment):
             setup.expressions.margin(condition, state)
         for text in spec.quantities.values():
             setup.expressions.evaluate(text, state)
-        judged = " ".join([*setup.formulas, *conditions, *spec.quantities.values()])
-        unjudged = [
-            n for n in others if f"{n}_command" not in judged and f"command.{n}" not in judged
-        ]
+        verdicts = [*setup.requirements.in_force.values(), *filter(None, spec.endings.values())]
+        definitions = {**spec.quantities, **signals, "success": setup.task.success or ""}
+        judged = commands_read(verdicts, definitions)
+        # Only locomotion has a default requirement on the speeds.
+        is_walking = spec.task_name == "locomotion"
+        given = [name for name, amount in spec.command.items() if largest_magnitude(amount)]
+        unjudged = [name for name in (others if is_walking else given) if name not in judged]
         if not unjudged:
             return []
-        has_other_aim = has_speed_commands(spec) or spec.task_name != "locomotion"
+        has_other_aim = has_speed_commands(spec) or not is_walking
         is_blind = unjudged == others and not has_other_aim
         return [(NO_COMMAND_JUDGED if is_blind else COMMAND_UNJUDGED)(commands=unjudged)]
+
+    def _success_notices(self) -> list[Notice]:
+        """Returns a notice if most episodes start where the success already holds."""
+        setup, success = self.setup, self.setup.task.success
+        if not (success and setup.requirements.is_default("succeeds")):
+            return []
+        inputs = self.info.input_space.sample(_SAMPLED_STARTS, np.random.default_rng(0))
+        cases = Cases.of(inputs, np.arange(_SAMPLED_STARTS))
+        # A start that cannot be judged is reported as the error of its own episode.
+        with suppress(EpisodeError), closing(self._new_batch(cases)) as batch:
+            share = float((setup.expressions.margin(success, batch.reset()) > 0).mean())
+            if share > _MOST_SUCCESSFUL_STARTS:
+                return [SUCCEEDS_AT_START(success=success, share=share)]
+        return []
 
     def _make_spaces(self, shapes: Mapping[str, tuple[int, ...]]) -> Spaces:
         """Returns the spaces of observations of these shapes, and of the clipped action."""

@@ -115,6 +115,15 @@ SUCCESS_UNDECLARED = NoticeKind(
     "The task has no success, so a robot that holds still would pass.",
     "Give robot.success, or a requirement of your own.",
 )
+SUCCEEDS_AT_START = NoticeKind(
+    "succeeds-at-start",
+    "blocks-pass",
+    "A robot's success holds before it has done anything",
+    "The success ({success}) already holds at {share:%} of the starts, so a robot that holds still "
+    "would meet it.",
+    "Start the robot away from its goal with robot.start, or tighten robot.success. For what must "
+    "hold throughout or in the end, write a requirement.",
+)
 MOTION_UNJUDGED = NoticeKind(
     "motion-unjudged",
     "blocks-pass",
@@ -127,9 +136,10 @@ MOTION_TOO_SMALL = NoticeKind(
     "motion-too-small",
     "blocks-pass",
     "A robot that stands still would meet follows_motion",
-    "The motion stays so near its first frame that a robot which stands still would meet "
+    "Within an episode the motion changes so little that a robot which stands still would meet "
     "follows_motion.",
-    "Write your own follows_motion with tighter limits, as on joint_error.",
+    "Use a longer horizon, or write your own follows_motion with tighter limits, as on "
+    "joint_error.",
 )
 MOTION_PARTLY_PLAYED = NoticeKind(
     "motion-partly-played",

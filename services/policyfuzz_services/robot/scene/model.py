@@ -192,7 +192,13 @@ class RobotModel:
     def _find_object(self, spec: RobotSpec) -> int | None:
         """Returns the manipulated body: the stated one, or else the only free object, if any."""
         if spec.object:
-            return self.body_named(spec.object, "robot.object")
+            body = self.body_named(spec.object, "robot.object")
+            if self.model.body_treeid[body] < 0:
+                raise SetupError(
+                    f"robot.object is {spec.object!r}, which no joint moves, so it could never be "
+                    "dropped; name the body that is held, and not its goal."
+                )
+            return body
         if spec.task_name != "manipulation":
             return None
         free_bodies = self.model.jnt_bodyid[self.model.jnt_type == _FREE].tolist()
@@ -228,6 +234,8 @@ class RobotModel:
             self.start.qpos[self.model.jnt_qposadr[held]] = angles
         mujoco.mj_kinematics(self.model, self.start)
         if not self.base.can_fall:
+            if start.height is not None:
+                raise SetupError("The robot's base cannot move up, so it takes no start.height.")
             return
         if spec.task_name == "get_up":
             # The robot starts on the ground, so its height and its up are those of another pose.
