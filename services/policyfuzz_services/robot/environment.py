@@ -76,7 +76,7 @@ class RobotEnvironment(Environment):
         with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
             state = trial.reset()
             self.frame = frame = self._make_frame(state)
-            self._notices = [*setup.notices, *self._try_terms(state, env.signals)]
+            self._notices = [*setup.notices, *self._try_terms(state)]
         robot = setup.robot
         self.step_seconds, self.substeps = robot.step_seconds, robot.decimation
         self.code = list(setup.functions.values())
@@ -144,7 +144,7 @@ class RobotEnvironment(Environment):
         seeds = cases.env_seeds if self._varying else cases.inputs[:, 0]
         return self._batch_class(self.setup, amounts, seeds)
 
-    def _try_terms(self, state: RobotState, signals: Mapping[str, str]) -> list[Notice]:
+    def _try_terms(self, state: RobotState) -> list[Notice]:
         """Computes what the observation has not, and returns the notices about the commands.
 
         A command that the policy is never told is refused, since it is most likely misspelt.
@@ -164,7 +164,11 @@ class RobotEnvironment(Environment):
         for text in spec.quantities.values():
             setup.expressions.evaluate(text, state)
         verdicts = [*setup.requirements.in_force.values(), *filter(None, spec.endings.values())]
-        definitions = {**spec.quantities, **signals, "success": setup.task.success or ""}
+        definitions = {
+            **spec.quantities,
+            **setup.named_signals,
+            "success": setup.task.success or "",
+        }
         judged = commands_read(verdicts, definitions)
         # Only locomotion has a default requirement on the speeds.
         is_walking = spec.task_name == "locomotion"

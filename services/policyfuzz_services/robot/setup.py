@@ -82,6 +82,7 @@ class RobotSetup:
         seconds = env.horizon_seconds or self.task.default_seconds
         self.horizon = env.horizon or horizon_in_steps(seconds, self.robot.step_seconds)
         self.requirements = self.task.requirements(env.replace(horizon=self.horizon))
+        self.named_signals = env.signals
         self.formulas = [*env.signals.values(), *self.requirements.in_force.values()]
         """The formulas of all the signals and requirements that are in force."""
 
