@@ -13,6 +13,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.scripts.comparison.log import record_log
 from policyfuzz_services.robot.scripts.comparison.recording import record_script
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
+from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.wiring.against import DeclaredRobot
 from tests.scripts.catalogue import STYLES
 
@@ -28,7 +29,9 @@ G1_BY_DEPTH = [f"{side}_{part}_joint" for part in G1_PARTS for side in ("left", 
 def recording(robots):
     @functools.cache
     def record(name):
-        return record_script(ScriptSpec(**STYLES[name].script(robots)), False, print)
+        style = STYLES[name]
+        robot = RobotSpec(task="locomotion" if style.command else "manipulation")
+        return record_script(ScriptSpec(**style.script(robots)), robot, print)
 
     return record
 
@@ -359,6 +362,20 @@ def test_what_a_log_lacks_or_never_varies_is_not_called_equal(declared, fields, 
             "the agent",
         )
     }
+
+
+def test_a_term_that_is_only_close_to_a_logs_is_not_called_equal(declared, fields, tmp_path):
+    earlier = 0.9 * fields["gyro"] + 0.1 * np.roll(fields["gyro"], 1, axis=0)
+    np.savez(tmp_path / "log.npz", **fields | {"gyro": earlier})
+    findings = against_log(declared("legged_gym"), tmp_path / "log.npz")
+    gaps = [gap["subject"] for gap in facts(findings, "not-compared")]
+    assert (mistakes(findings), gaps) == ([], ["the term angular_velocity", "the agent"])
+
+
+def test_a_log_written_before_the_policys_call_is_refused(declared, fields, tmp_path):
+    np.savez(tmp_path / "log.npz", **fields | {"action": fields["obs"][:, 33:45]})
+    with pytest.raises(SetupError, match="after the policy's call"):
+        against_log(declared("legged_gym"), tmp_path / "log.npz")
 
 
 def test_a_log_as_people_save_it_reads_the_same(declared, fields, tmp_path):

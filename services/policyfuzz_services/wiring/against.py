@@ -26,7 +26,6 @@ from policyfuzz_services.robot.scripts.comparison.recording import Recording, re
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import ROBOT, RobotSpec
-from policyfuzz_services.robot.terms.commands import has_speed_commands
 from policyfuzz_services.runtime.user_code import CodeAccess
 
 
@@ -37,9 +36,7 @@ def check_against(
     progress("the file")
     declared = DeclaredRobot(setup)
     if isinstance(against, ScriptSpec):
-        # A script may have a command that the file has forgotten.
-        walks = declared.spec.task_name == "locomotion" or has_speed_commands(declared.spec)
-        recording = record_script(against, walks, progress)
+        recording = record_script(against, declared.spec, progress)
     else:
         recording = record_log(against, declared.robot.robot)
     progress("the differences")

@@ -7,7 +7,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.spaces import Spaces, TensorSpec
-from policyfuzz_services.robot.scripts.comparison.differences import Difference
+from policyfuzz_services.robot.scripts.comparison.differences import Difference, Gap
 from policyfuzz_services.robot.scripts.comparison.observations import ObservationComparison
 from policyfuzz_services.robot.scripts.derivation.fitting import root_mean_square
 from policyfuzz_services.robot.scripts.trace import Trace
@@ -19,7 +19,9 @@ _SCRIPT_SHARE, _LOG_SHARE = 2e-4, 5e-3
 _MOST_STEPS = 400
 
 
-def agent_difference(act: Act, name: str, observations: ObservationComparison) -> Difference | None:
+def agent_difference(
+    act: Act, name: str, observations: ObservationComparison
+) -> Difference | Gap | None:
     """Returns how the agent's actions differ from the recorded ones, if they do.
 
     The agent gets the recorded inputs, so no mistake in the file's observation shows here again.
@@ -51,6 +53,8 @@ def agent_difference(act: Act, name: str, observations: ObservationComparison) -
     try:
         actions = act(spaces, inputs(trace))
     except (SetupError, EpisodeError) as error:
+        if any(s.shape != observations.layouts[s.name].shape for s in spaces.observations):
+            return Gap("the agent", "it does not load with an observation of the file's size")
         file = f"{name}, which cannot act on these inputs ({str(error).rstrip('.')})"
         return Difference(subject="the agent", key="agent", file=file, script=_actor(trace))
     # A policy with a memory may have had other first steps, so only the last quarter counts.

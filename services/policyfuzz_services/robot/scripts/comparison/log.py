@@ -68,6 +68,7 @@ class _Log:
         ):
             raise SetupError("Its `quat` is no unit quaternion in every row.")
         rows = self._choose_rows(values)
+        _refuse_previous_actions(values, rows)
         self.values = {name: columns[rows] for name, columns in values.items()}
         self.rounding = {name: columns[rows] for name, columns in rounding.items()}
         """The most by which each value is off, given the digits that it was stored with."""
@@ -214,6 +215,17 @@ class _Log:
         if len(longest) > _MOST_STEPS:
             self.remarks.append(f"Its first {_MOST_STEPS:,} policy steps were compared.")
         return longest[:_MOST_STEPS]
+
+
+def _refuse_previous_actions(values: Arrays, rows: Array) -> None:
+    """Refuses a log that was written before the policy's call, so that its actions are late."""
+    observed = np.hstack([v[rows] for name, v in values.items() if name.startswith("obs")])
+    columns = {column.tobytes() for column in observed.T if np.ptp(column)}
+    if all(column.tobytes() in columns for column in values["action"][rows].T):
+        raise SetupError(
+            "Each row's `obs` already holds that row's `action`; write the row after the policy's "
+            "call, with the input that it got and the output that it gave."
+        )
 
 
 def _rounding(values: Array) -> Array:

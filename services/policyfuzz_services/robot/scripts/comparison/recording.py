@@ -7,11 +7,15 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.robot.scripts.derivation.excitations import control_runs, trace_runs
 from policyfuzz_services.robot.scripts.harness.commands import check_command, suggest_command
+from policyfuzz_services.robot.scripts.harness.live import as_speeds
 from policyfuzz_services.robot.scripts.harness.script import Script
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.scripts.trace import Excitation, Trace
+from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
+from policyfuzz_services.robot.terms.commands import has_speed_commands
 
 # Small commands are among these, since many scripts treat a command below some size as none.
 _COMMANDS = (
@@ -53,11 +57,13 @@ class Recording:
         return self.source == "log"
 
 
-def record_script(spec: ScriptSpec, has_speeds: bool, progress: Callable[[str], None]) -> Recording:
+def record_script(spec: ScriptSpec, robot: RobotSpec, progress: Callable[[str], None]) -> Recording:
     """Traces a script under commands, kicks and odd actions, so that all it computes varies.
 
-    With `has_speeds`, the variable of the speed command is searched for if `spec` names none.
+    The commands fill the ranges of `robot`. Their variable is searched for if `spec` names none.
     """
+    # A script may have a command that the file has forgotten.
+    has_speeds = robot.task_name == "locomotion" or has_speed_commands(robot)
     remarks, is_stated = [], bool(spec.command)
     if has_speeds and not is_stated:
         progress("the command's variable")
@@ -68,7 +74,9 @@ def record_script(spec: ScriptSpec, has_speeds: bool, progress: Callable[[str], 
     with Script(spec) as script:
         if is_stated:
             check_command(script)
-        ordinary = [run.trace for run in trace_runs(script, _ordinary_runs(bool(spec.command)))]
+        ordinary = [
+            run.trace for run in trace_runs(script, _ordinary_runs(robot, bool(spec.command)))
+        ]
         if not ordinary:
             raise SetupError(f"{script.name} stops within its first few policy steps.")
         traces = ordinary + [run.trace for run in trace_runs(script, control_runs()[::2])]
@@ -90,11 +98,25 @@ def other_commands(trace: Trace, is_unknown: bool) -> Trace:
     return replace(trace, commands=commands)
 
 
-def _ordinary_runs(has_command: bool) -> list[Excitation]:
+def _ordinary_runs(robot: RobotSpec, has_command: bool) -> list[Excitation]:
     """Returns a calm run with many commands, and a short one with kicks and noisy actions."""
-    commands = {_STEPS_PER_COMMAND * place: speeds for place, speeds in enumerate(_COMMANDS)}
-    commands = commands if has_command else {}
+    speeds = np.array(_COMMANDS)
+    extremes = np.array([speeds.min(axis=0), speeds.max(axis=0)])
+    for axis, name in enumerate(SPEED_COMMANDS):
+        # A script may well clip commands that no campaign would give, but not those that it would.
+        if isinstance(amount := robot.command.get(name), Varying):
+            values = np.array(amount.choices or amount.bounds, float)
+            extremes[:, axis] = values.min(), values.max()
+    speeds = speeds.clip(np.minimum(extremes[0], 0), np.maximum(extremes[1], 0))
+    calm = {_STEPS_PER_COMMAND * place: as_speeds(row) for place, row in enumerate(speeds)}
+    stirred = calm | {step: as_speeds(row) for step, row in zip((8, 14), extremes, strict=True)}
     return [
-        Excitation(calls=_STEPS_PER_COMMAND * len(_COMMANDS), commands=commands),
-        Excitation(calls=70, seed=1, commands=commands, kicks=_KICKS, action_noise=0.05),
+        Excitation(calls=_STEPS_PER_COMMAND * len(speeds), commands=calm if has_command else {}),
+        Excitation(
+            calls=70,
+            seed=1,
+            commands=stirred if has_command else {},
+            kicks=_KICKS,
+            action_noise=0.05,
+        ),
     ]

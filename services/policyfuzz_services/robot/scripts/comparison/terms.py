@@ -32,6 +32,10 @@ from policyfuzz_services.robot.terms.spec import Term
 
 DEFAULT_POSE = "env.robot.default_pose"
 _UNBOUNDED = (-np.inf, np.inf)
+_ONLY_CLOSE = (
+    "it is close to the log's but not equal, as after a filter, in another frame or at another "
+    "moment; log the very values that the observation is built from"
+)
 _AGES = {False: "the present value", True: "one physics step old"}
 
 
@@ -104,10 +108,10 @@ class TermCheck:
 
     def _readings(
         self, recorded: Values
-    ) -> Iterator[tuple[Difference | None, Values, list[Line | None]]]:
+    ) -> Iterator[tuple[Difference | Gap | None, Values, list[Line | None]]]:
         """Yields the term as it is and at other ages: what differs, its values and their lines."""
         term, table = self.term, self._table
-        readings: list[tuple[Difference | None, Term, bool]] = [(None, term, False)]
+        readings: list[tuple[Difference | Gap | None, Term, bool]] = [(None, term, False)]
         if not table.recording.is_log:
             stale = self._differ("age", "stale", _AGES[term.stale], _AGES[not term.stale], True)
             readings.append((stale, term.replace(stale=not term.stale), False))
@@ -118,14 +122,13 @@ class TermCheck:
             )
             readings.append((self._differ("age", "age", *texts), term.replace(age=age), False))
         if table.recording.is_log and term.term not in ("command", "last_action", "phase"):
-            text = "read at a slightly other moment than the logged state"
-            readings.append((self._differ("age", "stale", _AGES[False], text, True), term, True))
+            readings.append((Gap(f"the term {term.label}", _ONLY_CLOSE), term, True))
         for difference, changed, is_loose in readings:
             values = self.values if changed is term else table.evaluate(changed)
             lines = find_lines(values, self._scales, recorded, table.is_ordinary, is_loose)
             yield difference, values, lines
 
-    def _diagnose(self, recorded: Values, all_steps: Array) -> Iterator[Difference]:
+    def _diagnose(self, recorded: Values, all_steps: Array) -> Iterator[Difference | Gap]:
         """Yields the keys in which the term differs from columns that it does not equal."""
         readings = (
             (age, values, self._with_constants(found, values, recorded))
@@ -153,7 +156,7 @@ class TermCheck:
             self._finished(moved, scales), np.abs(scales) * values.rounding[order]
         )
         is_equal |= ~values.is_known[order]
-        if not is_equal.all() and not (age and self._table.recording.is_log and age.is_harmless):
+        if not is_equal.all() and not isinstance(age, Gap):
             yield self._clip_difference(recorded, moved, scales, is_equal) or self._other_term(
                 recorded, all_steps
             )
