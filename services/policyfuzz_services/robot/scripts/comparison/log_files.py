@@ -131,7 +131,7 @@ def _read_csv(path: Path) -> dict[str, Columns]:
                 raise SetupError(f"It has the column {heading.strip()!r:.60} twice.")
     places = {field: _in_order(field, labelled) for field, labelled in places.items()}
     used = [place for labelled in places.values() for place in labelled.values()]
-    records = [row for row in rows if row[1] != header and not row[1][0].startswith("#")]
+    records = [row for row in rows if _is_record(row[1], header)]
     # A program that is stopped leaves its last line unfinished, perhaps within a number.
     records = records[:-1]
     if not records:
@@ -142,6 +142,12 @@ def _read_csv(path: Path) -> dict[str, Columns]:
         field: Columns(values, [] if all(map(str.isdigit, labelled)) else list(labelled))
         for (field, labelled), values in zip(places.items(), parts, strict=True)
     }
+
+
+def _is_record(cells: list[str], header: list[str]) -> bool:
+    """Whether a row is a record, and no comment, row of units or repeated header."""
+    is_comment = cells[0].startswith("#") and len(cells) != len(header)
+    return not is_comment and any(re.match(r"\s*[-+]?[.,]?\d", cell) for cell in cells)
 
 
 def _in_order(field: str, places: dict[str, int]) -> dict[str, int]:
