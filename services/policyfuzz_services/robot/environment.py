@@ -63,9 +63,9 @@ class RobotEnvironment(Environment):
     ) -> None:
         """Sets the robot up from its packed scene and motion, and tries out its terms."""
         refuse_gymnasium_keys(env)
-        self._prepare(RobotSetup(env, spec, scene, motion, code))
+        self._prepare(RobotSetup(env, spec, scene, motion, code), env)
 
-    def _prepare(self, setup: RobotSetup) -> None:
+    def _prepare(self, setup: RobotSetup, env: EnvironmentSpec) -> None:
         """Tries the set-up on one robot, and describes the environment."""
         self.setup = setup
         self._varying = {k: v for k, v in setup.amounts.items() if isinstance(v, Varying)}

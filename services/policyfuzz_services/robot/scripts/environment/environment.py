@@ -41,7 +41,7 @@ class ScriptEnvironment(RobotEnvironment):
     ) -> None:
         """Starts the script, or takes it over from another environment, and tries it out."""
         refuse_gymnasium_keys(env)
-        self._prepare(ScriptSetup(env, spec, code, motion))
+        self._prepare(ScriptSetup(env, spec, code, motion), env)
         if not self.setup.knows_targets:
             self.action_groups = {}
 
