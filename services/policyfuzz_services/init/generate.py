@@ -102,7 +102,8 @@ def write_file_for_script(
     # Late, since `import policyfuzz` needs no MuJoCo.
     from policyfuzz_services.init.script_draft import script_draft
 
-    draft = script_draft(script, keep_script, RobotLoader(script.file, upload, describe), progress)
+    robots = RobotLoader(script.file, upload, describe)
+    draft = script_draft(script, out, keep_script, robots, progress)
     return _write(draft, out).replace(
         adapter="declared" if draft.env["name"] == ROBOT else "script",
         command=list(draft.command),

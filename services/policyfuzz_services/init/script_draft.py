@@ -1,8 +1,9 @@
 """Drafts a campaign file from a sim2sim script: a proved adapter, or else the script itself."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -32,11 +33,11 @@ from policyfuzz_services.robot.scripts.spec import SCRIPT, ScriptSpec
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import ROBOT, SPEED_COMMANDS, TaskName
 from policyfuzz_services.robot.tasks.disturbances import default_disturbances
+from policyfuzz_services.runtime.files import write_atomically
 from policyfuzz_services.runtime.user_code import CodeAccess
 
 # Networks magnify the rounding of their inputs, and each library rounds in its own way.
 _ACTION_TOLERANCE = 1e-3
-_COMPARED_STEPS = 400
 _COMMENTS = dict.fromkeys(("armature", "torque_limit"), "as the script sets it")
 
 
@@ -52,9 +53,16 @@ class ScriptDraft(Draft):
 
 
 def script_draft(
-    spec: ScriptSpec, keep_script: bool, loader: RobotLoader, progress: Callable[[str], None]
+    spec: ScriptSpec,
+    out: Path,
+    keep_script: bool,
+    loader: RobotLoader,
+    progress: Callable[[str], None],
 ) -> ScriptDraft:
-    """Runs a script, and drafts the adapter that is proved to be the same, or else keeps it."""
+    """Runs a script, and drafts the adapter that is proved to be the same, or else keeps it.
+
+    A network that the script builds in Python is saved beside the campaign file `out`.
+    """
     remarks = []
     if not spec.command:
         progress("the variable that holds the command")
@@ -73,27 +81,46 @@ def script_draft(
             if not keep_script:
                 derivation.fit_observation()
                 runs = derivation.fresh_runs()
+                policies = derivation.policy_files(runs)
         except SetupError as error:
             problem = error
-    if not (problem or keep_script):
-        progress("the proof")
+    if problem or keep_script:
+        return _kept_draft(derivation, is_obeyed, None if keep_script else problem, loader)
+    progress("the proof")
+    with ExitStack() as unless_proved:
+        files = [_as_file(policy, out, derivation, unless_proved) for policy in policies]
         try:
-            return _declared_draft(derivation, is_obeyed, runs, loader)
+            draft = _declared_draft(derivation, is_obeyed, files, runs, loader)
         except (SetupError, EpisodeError) as error:
             return _kept_draft(derivation, is_obeyed, error, loader)
-    return _kept_draft(derivation, is_obeyed, None if keep_script else problem, loader)
+        unless_proved.pop_all()
+        return draft
+
+
+def _as_file(policy: Path | bytes, out: Path, derivation: Derivation, cleanup: ExitStack) -> Path:
+    """Returns a network's file. An exported one is saved beside `out`, until `cleanup`."""
+    if isinstance(policy, Path):
+        return policy
+    names = (f"{out.stem}_policy{number or ''}.pt" for number in itertools.count())
+    file = next(file for file in map(out.with_name, names) if not file.exists())
+    write_atomically(file, policy)
+    cleanup.callback(file.unlink)
+    derivation.remarks.append(
+        f"The script builds its network in Python, so that was saved as {file.name}. After more "
+        "training, run init again."
+    )
+    return file
 
 
 def _declared_draft(
-    derivation: Derivation, is_obeyed: Sequence[bool], runs: Sequence[Run], loader: RobotLoader
+    derivation: Derivation,
+    is_obeyed: Sequence[bool],
+    policies: Sequence[Path],
+    runs: Sequence[Run],
+    loader: RobotLoader,
 ) -> ScriptDraft:
     """Drafts the derived adapter and proves the very text of it, or raises `SetupError`."""
-    spec, agent = derivation.script.spec, derivation.wiring.agent_keys()
-    if not agent:
-        raise NotDerivedError(
-            "The script builds its network in Python; export that to ONNX or TorchScript, and have "
-            "the script load it."
-        )
+    spec, agent = derivation.script.spec, derivation.wiring.agent_keys(policies)
     draft = ScriptDraft(
         {"name": ROBOT},
         agent.pop("source"),
@@ -153,7 +180,7 @@ def _check_policy(
         expected = replay.trace.actions.clip(*spaces.action.bounds())
         start = PolicyStart(policy=campaign.agent, spaces=spaces, seeds=row)
         with closing(agent.open(start)) as session:
-            for step in range(min(replay.live_steps, _COMPARED_STEPS)):
+            for step in range(replay.live_steps):
                 seen = {
                     o.name: inputs[o.name][step].reshape(1, *o.shape) for o in spaces.observations
                 }

@@ -33,6 +33,8 @@ class Excitation:
     """The deviation of the noise on the action that the script gets back from its policy."""
     forced_actions: dict[int, float] = field(default_factory=dict)
     """The size of the random action that replaces the policy's at these steps, to show clips."""
+    exports: bool = False
+    """Whether the torch modules that the script builds in Python are exported."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,6 +49,8 @@ class Network:
     """Each input, by its name or else its place, with a first axis for the policy steps."""
     outputs: Arrays
     """Each output as the script got it, likewise."""
+    exported: bytes | None = None
+    """The module as a TorchScript file, if that was asked for and torch could trace it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -28,7 +28,7 @@ from policyfuzz_services.robot.scripts.derivation.sources import Samples
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.harness.script import Script
 from policyfuzz_services.robot.scripts.replay import Replay, load_setup, new_batch
-from policyfuzz_services.robot.scripts.trace import Trace
+from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT, lacks_rate
@@ -119,6 +119,23 @@ class Derivation(Assumptions):
         thresholds = sorted({0.07, *self._thresholds})
         runs = self._stir(_PROOF_SEED, _PROVED_SECONDS, thresholds)
         return runs + trace_runs(self.script, excitations.control_runs(_PROOF_SEED))
+
+    def policy_files(self, runs: Sequence[Run]) -> list[Path | bytes]:
+        """Returns the file of each network in some runs, or its export if it is built in Python."""
+        networks = self._first.networks
+        if any(network.kind == "module" for network in networks):
+            networks = self.script.trace([Excitation(calls=1, exports=True)])[0].networks
+        files: list[Path | bytes] = []
+        for place, network in enumerate(networks):
+            if any(run.trace.networks[place].file != network.file for run in runs):
+                raise NotDerivedError("The script switches between several policies.")
+            if not (file := Path(network.file) if network.file else network.exported):
+                raise NotDerivedError(
+                    "The script's network is not that of one file, and could not be exported; "
+                    "export it to ONNX or TorchScript, and have the script load that."
+                )
+            files.append(file)
+        return files
 
     @property
     def _holds_motion(self) -> bool:

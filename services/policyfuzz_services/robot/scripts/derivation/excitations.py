@@ -73,7 +73,7 @@ def stirring_runs(
         kick = _vector(speed * np.array([np.cos(angle), np.sin(angle), 0]))
         kicks = dict.fromkeys((steps(0.2), steps(0.5), steps(0.8)), kick)
         commands = modest_commands(steps(1.6), steps(0.2))
-        runs.append(Excitation(calls=steps(1.6), kicks=kicks, commands=commands, action_noise=0.05))
+        runs.append(Excitation(calls=steps(1.6), kicks=kicks, commands=commands))
     if thresholds is None:
         runs = [replace(run, commands={}) for run in runs]
     else:
@@ -121,9 +121,7 @@ def _command_ladders(rng: np.random.Generator, thresholds: Sequence[float]) -> l
         large = [size * rng.uniform(0.8, 1, 3) * rng.choice([-1, 1], 3) for size in large_sizes]
         ladders.append(np.array([np.zeros(3), *(sign * c for c in large for sign in (1, -1))]))
     return [
-        Excitation(
-            calls=len(ladder), commands=dict(enumerate(map(_vector, ladder))), action_noise=0.02
-        )
+        Excitation(calls=len(ladder), commands=dict(enumerate(map(_vector, ladder))))
         for ladder in ladders
     ]
 

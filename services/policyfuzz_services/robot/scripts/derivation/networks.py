@@ -1,5 +1,6 @@
 """Splits the inputs of a script's networks into observation groups, and names their files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -11,8 +12,6 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.robot.scripts.trace import Network, Trace
 from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT
-
-_CHECKPOINT_SUFFIXES = (".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -52,33 +51,28 @@ class Wiring:
             for parts in (parts for feeds in self._feeds for parts in feeds.values()):
                 parts[:] = [OBSERVATION if part == old else part for part in parts]
 
-    def agent_keys(self) -> dict[str, Any] | None:
-        """Returns the keys of the campaign file's `agent`; None if a network's file is unknown."""
-        actor = self._network_keys(len(self._feeds) - 1)
-        if actor and actor.get("onnx") is not None and len(self._actor.outputs) > 1:
+    def agent_keys(self, files: Sequence[Path]) -> dict[str, Any]:
+        """Returns the keys of the campaign file's `agent`, given the file of each network."""
+        actor = self._network_keys(len(self._feeds) - 1, files[-1])
+        if "onnx" in actor and len(self._actor.outputs) > 1:
             actor["onnx"] = {"action": self._action_output} | actor["onnx"]
         encoders = {}
         for name, (place, output) in self._encoders.items():
-            if not (keys := self._network_keys(place)):
-                return None
-            network = self._trace.networks[place]
+            keys, network = self._network_keys(place, files[place]), self._trace.networks[place]
             if len(network.outputs) > 1:
                 keys["output"] = output if network.kind == "onnx" else int(output)
             encoders[name] = _stated(keys)
-        return actor and _stated(actor | {"encoders": encoders})
+        return _stated(actor | {"encoders": encoders})
 
     @property
     def _actor(self) -> Network:
         """The network that gives the action."""
         return self._trace.networks[-1]
 
-    def _network_keys(self, place: int) -> dict[str, Any] | None:
-        """Returns the file of a network and what feeds it; None if its file is unknown."""
+    def _network_keys(self, place: int, file: Path) -> dict[str, Any]:
+        """Returns the keys of a network: its file, and what feeds it."""
         network, feeds = self._trace.networks[place], self._feeds[place]
-        read = [f for f in self._trace.files_read if f.endswith(_CHECKPOINT_SUFFIXES)]
-        if not (file := network.file or (read[0] if len(read) == 1 else None)):
-            return None
-        keys: dict[str, Any] = {"source": Path(file)}
+        keys: dict[str, Any] = {"source": file}
         if network.kind == "onnx":
             keys["onnx"] = _stated({"state": self._states[place]})
         if self._encoders and len(feeds) == 1:

@@ -1,5 +1,6 @@
 """One call of a network, seen as named arrays whatever its library."""
 
+import io
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,8 @@ class NetworkCall:
 
     result: Any
     outputs: Arrays
+    module: Any = None
+    """The torch module that is called, if it is built in Python."""
 
     def __init__(
         self,
@@ -53,6 +56,20 @@ class NetworkCall:
         self.outputs = _named_arrays(self.result)
         if self._output_names:
             self.outputs = dict(zip(self._output_names, self.outputs.values(), strict=False))
+
+    def export(self) -> bytes | None:
+        """Returns the module as a TorchScript file; None if there is none that torch can trace."""
+        if self.module is None:
+            return None
+        torch, file = sys.modules["torch"], io.BytesIO()
+        try:
+            with torch.inference_mode(False):
+                examples = tuple(argument.clone() for argument in self._arguments[0])
+                torch.jit.save(torch.jit.trace(self.module, examples, check_trace=False), file)
+        except Exception:
+            # The user's own code runs here, and may raise anything.
+            return None
+        return file.getvalue()
 
     def replace_output(self, name: str, values: Array) -> None:
         """Gives the script other values for one output, in the output's own type and shape."""

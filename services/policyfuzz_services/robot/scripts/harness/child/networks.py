@@ -96,9 +96,11 @@ def _patch_torch_calls(
     def call(kind: str, file: str | None, function: Any, /, *args: Any, **keywords: Any) -> Any:
         if calls.is_inside or torch._C._get_tracing_state():
             return function(*args, **keywords)
-        return calls.make(
-            NetworkCall(kind, file, lambda given: function(*given[0], **given[1]), (args, keywords))
-        )
+        given = args, keywords
+        made = NetworkCall(kind, file, lambda given: function(*given[0], **given[1]), given)
+        if kind == "module":
+            made.module = function.args[0] if isinstance(function, partial) else function.__self__
+        return calls.make(made)
 
     @wraps(initialise)
     def initialise_noted(module: Any, /, *args: Any, **keywords: Any) -> None:

@@ -115,6 +115,7 @@ class TracedEpisode(PlannedEpisode):
         self._inputs: list[_Columns] = [defaultdict(list) for _ in self.plan.networks]
         self._outputs: list[_Columns] = [defaultdict(list) for _ in self.plan.networks]
         self._sources: list[set[tuple[str, str | None]]] = [set() for _ in self.plan.networks]
+        self._exported: dict[int, bytes | None] = {}
         self._commands: list[Array | None] = []
         self._substep_of_call: list[int] = []
         control.command.give(self._excitation.commands.get(0))
@@ -138,6 +139,8 @@ class TracedEpisode(PlannedEpisode):
             self._begin_step()
         _append(self._inputs[place], call.inputs)
         self._sources[place].add((call.kind, call.file))
+        if self._excitation.exports and place not in self._exported:
+            self._exported[place] = call.export()
         call.run()
         if is_actor:
             self._excite(call)
@@ -190,6 +193,7 @@ class TracedEpisode(PlannedEpisode):
                     file=file if len(sources) == 1 else None,
                     inputs=_stacked(inputs),
                     outputs=_stacked(outputs),
+                    exported=self._exported.get(len(networks)),
                 )
             )
         scene_file = self.control.scene_files.get(self.data.model)
