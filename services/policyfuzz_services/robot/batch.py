@@ -167,6 +167,7 @@ class RobotBatch:
         record = ("qpos", "qvel", *self._outputs_read) if self._is_recorded else ()
         self._records = self.physics.step(rows, self.robot.decimation, controls, record)
         self.steps[rows] += 1
+        self.commands.count_step(rows)
         self._keep_last_substep(rows)
         self._apply_kicks()
         self.state = self._state_after(before, self._records)

@@ -192,6 +192,13 @@ class Replay:
         batch.last_actions[1:] = self._actions[:-1]
         if trace.commands is not None:
             batch.commands.values[:, : len(SPEED_COMMANDS)] = trace.commands
+        for keys in (term.parameters for term in self.setup.spec.terms if term.term == "phase"):
+            threshold, speeds = (
+                keys.get("zero_below") or 0.0,
+                batch.commands.read(self._rows, SPEED_COMMANDS),
+            )
+            is_resting = np.linalg.norm(speeds, axis=1) <= threshold
+            batch.commands.rests(threshold)[1:] = np.cumsum(is_resting)[:-1]
         physics.forward()
         state = batch._make_state(self._rows)
         if (sensors := trace.at_calls.get("sensordata")) is not None:

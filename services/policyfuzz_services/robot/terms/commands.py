@@ -51,6 +51,20 @@ class Commands:
         self.values = np.column_stack([amounts[_PREFIX + name] for name in names])
         """A row for each episode, which disturbances may change."""
         self.names_read: set[str] = set()
+        self._rests: dict[float, Array] = {}
+
+    def rests(self, threshold: float) -> Array:
+        """Returns how many steps each episode has taken with a speed command this small.
+
+        They are counted from the first call with a threshold on.
+        """
+        return self._rests.setdefault(threshold, np.zeros(len(self.values), np.int64))
+
+    def count_step(self, rows: Array) -> None:
+        """Notes that these episodes take a step with their present commands."""
+        for threshold, counts in self._rests.items():
+            speeds = self.values[rows, : len(SPEED_COMMANDS)]
+            counts[rows] += np.linalg.norm(speeds, axis=1) <= threshold
 
     def columns(self, names: Sequence[str]) -> list[int]:
         """Returns the columns of the named commands in `values`, and refuses an unknown name."""

@@ -123,12 +123,18 @@ def phase(
     offsets: _Offsets = (0.0,),
     zero_below: Real | None = None,
     resting: Real | None = None,
+    pauses: bool = False,
 ) -> Array:
     """The sine and cosine of a gait's clock at each offset; 0 under a small enough command.
 
-    With `resting`, the clock then rests at that share of its period instead.
+    With `resting`, the clock then rests at that share of its period instead. With `pauses`, it goes
+    on afterwards from where it stopped.
     """
-    angles = 2 * np.pi * ((state.time[:, None] / period + offsets) % 1)
+    time = state.time
+    if pauses:
+        rests = state.batch.commands.rests(zero_below or 0.0)[state.rows]
+        time = time - rests * state.robot.step_seconds
+    angles = 2 * np.pi * ((time[:, None] / period + offsets) % 1)
     values = np.concatenate([getattr(np, name)(angles) for name in order], axis=1)
     if zero_below is not None:
         is_moving = np.linalg.norm(state.command, axis=1, keepdims=True) > zero_below

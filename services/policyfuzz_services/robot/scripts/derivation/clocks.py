@@ -42,6 +42,8 @@ class Clock:
     gate: Gate | None = None
     resting: float = 0.0
     """The column's value while the gate is closed."""
+    pauses: bool = False
+    """Whether its time stands still while the gate is closed."""
 
 
 class Gates:
@@ -49,7 +51,8 @@ class Gates:
 
     def __init__(self, samples: Samples) -> None:
         self._measures = {m: samples.evaluate({"expression": m})[:, 0] for m in _MEASURES}
-        self.is_at_rest = self._measures[COMMAND_NORM] == 0
+        self.sizes = self._measures[COMMAND_NORM]
+        """The size of the command in each row."""
 
     def find(self, open_rows: Array, closed_rows: Array) -> Gate | None:
         """Returns a gate that is open and closed in these rows of the samples, if there is one."""
@@ -62,7 +65,7 @@ class Gates:
 
 def fit_clock(column: Array, rows: Array, samples: Samples, gates: Gates) -> Clock | None:
     """Returns the clock that has the values `column` in these rows of the samples, if any."""
-    steps, at_rest = samples.steps[rows], column[gates.is_at_rest[rows]]
+    steps, at_rest = samples.steps[rows], column[gates.sizes[rows] == 0]
     is_gated = len(at_rest) > _FEWEST_STEPS and not np.ptp(at_rest)
     is_running = column != at_rest[0] if is_gated else np.ones(len(column), bool)
     # Of three successive values of any sine, the outer ones sum to a fixed multiple of the middle.
@@ -77,15 +80,28 @@ def fit_clock(column: Array, rows: Array, samples: Samples, gates: Gates) -> Clo
         return None
     seconds = samples.setup.robot.step_seconds
     rate = np.arccos(cosine) / (2 * np.pi * seconds)
-    clock = refine_clock(steps[is_running] * seconds, column[is_running], rate)
-    expected = clock.scale * np.sin(2 * np.pi * (steps * seconds / clock.period + clock.offset))
-    differs = ~agree(expected, column)
+
+    def fit(steps: Array) -> tuple[Clock, Array]:
+        """Returns the clock that counts these steps, and marks the rows in which it is wrong."""
+        clock = refine_clock(steps[is_running] * seconds, column[is_running], rate)
+        turns = steps * seconds / clock.period + clock.offset
+        return clock, ~agree(clock.scale * np.sin(2 * np.pi * turns), column)
+
+    clock, differs = fit(steps)
+    if is_gated and (differs & is_running).any():
+        is_resting = gates.sizes < gates.sizes[rows[is_running]].min()
+        rests = np.cumsum(is_resting) - is_resting
+        rests -= rests[np.arange(len(rests)) - samples.steps]
+        clock, differs = fit(steps - rests[rows])
+        clock = replace(clock, pauses=True)
     if (differs & is_running).any():
         return None
     if not differs.any():
         return clock
     gate = gates.find(rows[is_running], rows[differs])
-    return gate and replace(clock, gate=gate, resting=shortest(at_rest[0]))
+    if not gate or (clock.pauses and gate.measure != COMMAND_NORM):
+        return None
+    return replace(clock, gate=gate, resting=shortest(at_rest[0]))
 
 
 def refine_clock(times: Array, values: Array, rate: float) -> Clock:

@@ -27,6 +27,7 @@ from policyfuzz_services.robot.scripts.derivation.networks import Wiring
 from policyfuzz_services.robot.scripts.derivation.sources import Samples
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.harness.script import Script
+from policyfuzz_services.robot.scripts.harness.variables import STDIN
 from policyfuzz_services.robot.scripts.replay import Replay, load_setup, new_batch
 from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 from policyfuzz_services.robot.setup import RobotSetup
@@ -116,6 +117,11 @@ class Derivation(Assumptions):
     def fresh_runs(self) -> list[Run]:
         """Returns runs with other commands and disturbances than those that were fitted."""
         self.progress("fresh runs for the proof")
+        if self._is_typed:
+            self.remarks.append(
+                "A typed command arrives between two steps, so no run went from rest to moving. "
+                "If the script's gait clock stops at rest, give the term `phase` pauses: true."
+            )
         thresholds = sorted({0.07, *self._thresholds})
         runs = self._stir(_PROOF_SEED, _PROVED_SECONDS, thresholds)
         return runs + trace_runs(self.script, excitations.control_runs(_PROOF_SEED))
@@ -143,13 +149,19 @@ class Derivation(Assumptions):
         actor = self._first.networks[-1]
         return actor.kind == "onnx" and TIME_INPUT in actor.inputs and bool(actor.file)
 
+    @property
+    def _is_typed(self) -> bool:
+        """Whether the command is typed, so that it may stop a clock between two policy steps."""
+        return list(self.script.spec.command) == [STDIN]
+
     def _stir(self, seed: int, seconds: float, thresholds: Sequence[float]) -> list[Run]:
         """Traces runs with commands, kicks and late times."""
         step_seconds = self._physics["timestep"] * self._physics["decimation"]
         passed = thresholds if self.script.spec.command else None
-        return trace_runs(
-            self.script, excitations.stirring_runs(seed, step_seconds, seconds, passed)
-        )
+        runs = excitations.stirring_runs(seed, step_seconds, seconds, passed)
+        if self._is_typed:
+            runs = list(map(excitations.without_stops, runs))
+        return trace_runs(self.script, runs)
 
     def _load(self, keys: Keys) -> RobotSetup:
         """Sets a robot up from keys that may have no observation yet."""

@@ -84,6 +84,14 @@ def stirring_runs(
     return [replace(run, seed=100 * seed + 50 + index) for index, run in enumerate(runs)]
 
 
+def without_stops(run: Excitation) -> Excitation:
+    """Returns a run whose command is 0 either all the time or never."""
+    moving = [command for command in run.commands.values() if any(command)]
+    if len(run.commands) == 2 and len(moving) == 1:
+        return replace(run, commands={0: (0, 0, 0)})
+    return replace(run, commands={k: c if any(c) else moving[0] for k, c in run.commands.items()})
+
+
 def trace_runs(script: Script, excitations: Iterable[Excitation]) -> list[Run]:
     """Traces each run up to where the script stops or its simulation diverges."""
     return [run for excitation in excitations if (run := _trace_run(script, excitation))]

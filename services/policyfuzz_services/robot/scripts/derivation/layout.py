@@ -222,6 +222,7 @@ def _clock_piece(columns: Sequence[Column]) -> _Piece:
             keys |= {} if order == _WAVE_ORDERS[0] else {"order": list(order)}
             keys |= {"offsets": offsets[0].tolist()} if offsets[0].tolist() != [0] else {}
             keys |= {"zero_below": gate.threshold} if gate else {}
+            keys |= {"pauses": True} if first.pauses else {}
             keys |= {"resting": 0} if rests.any() else {}
             options.append((-len(order), offsets.sum() / len(order), keys))
     if options:

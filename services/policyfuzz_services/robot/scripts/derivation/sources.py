@@ -147,7 +147,7 @@ def _expressions(robot: RobotModel) -> Iterator[str]:
     """Yields expressions for the poses and velocities of the robot's frames and of objects."""
     model = robot.model
     if robot.base.free_position == 0:
-        yield from ("[quaternion[1:], quaternion[0]]", BASE_HEIGHT, "qpos[:2]", "qvel[:3]")
+        yield from (BASE_HEIGHT, "qpos[:2]", "qvel[:3]")
         # Many scripts take MuJoCo's angular velocity for one in the world, and turn it again.
         yield "rotate(inverse(quaternion), angular_velocity)"
         yield from ("rotate(quaternion, angular_velocity)", "matrix(quaternion)")
