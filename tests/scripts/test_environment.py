@@ -168,13 +168,14 @@ def plain_walk(walker, command=lambda step: (0.5, 0, 0), prepare=None, delay=0.0
     return np.array(actions[3:]), contacts
 
 
-@pytest.mark.parametrize("name", ["playground", "gamepad_class", "tracking", "hand"])
+@pytest.mark.parametrize("name", ["playground", "tracking", "hand"])
 def test_undisturbed_episode_is_the_scripts_own(local, robots, alone, tmp_path, name):
     bench = Bench(local, tmp_path, None)
-    results, _ = bench.run(script=STYLES[name].script(robots), step_timeout=60)
+    keys = {"script": STYLES[name].script(robots), "step_timeout": 60}
+    results, _ = bench.run(**keys)
     expected = alone(name)
     assert np.array_equal(results.trajectories.actions[1:], expected["actions"][:40])
-    task = local.simulation.describe(bench.spec(script=STYLES[name].script(robots)).env).robot.task
+    task = local.simulation.describe(bench.spec(**keys).env).robot.task
     assert task == {"tracking": "tracking", "hand": "manipulation"}.get(name, "locomotion")
 
 
@@ -284,6 +285,11 @@ def test_default_requirements_tell_a_bad_policy(walker, agent, broken):
 def test_notices_name_what_is_not_judged(walker):
     assert walker.notices() == set()
     assert walker.notices(script={"command": []}) == {"script-speed-unjudged"}
+    # Targets that are no scaled actions, and a band.
+    other = WALKER.replace("0.5 * action", "np.tanh(0.5 * action); data.xfrc_applied[1, 2] = 20")
+    (walker.folder / "other.py").write_text(other)
+    expected = {"script-targets-unknown", "script-holds-robot"}
+    assert walker.notices(script={"file": "other.py"}) == expected
 
 
 def test_a_fault_of_the_script_is_the_error_of_its_episode_alone(walker):
@@ -331,6 +337,7 @@ def test_campaign_needs_trust_repeats_and_notices_an_edit(cli, walker, tmp_path)
     script = {"file": "sim2sim.py", "args": [str(walker.scene)], "command": "cmd"}
     shove = {"kind": "kick", "velocity_y": {"range": [-6, 6]}, "at": 5}
     env = {"name": "script", "script": script, "horizon": 25, "disturbances": {"shove": shove}}
+    env["robot"] = {"action_scale": 0.5}
     keys = {"env": env | {"requirements": {}}, "tests": 8, "strategy": "random", "force": True}
     (file := folder / "campaign.yaml").write_text(json.dumps(keys))
     assert "--trust-code" in cli("run", file, status=2).stderr

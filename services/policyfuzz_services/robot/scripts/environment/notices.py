@@ -18,6 +18,14 @@ TARGETS_UNKNOWN = NoticeKind(
     "joints' speeds. {reason}",
     "Give robot.joints in the action's order, and robot.action_scale.",
 )
+ROBOT_HELD = NoticeKind(
+    "script-holds-robot",
+    "blocks-pass",
+    "A script applies a force of its own, which may hold its robot up",
+    "The script keeps applying a force through xfrc_applied, as an elastic band does, which may "
+    "keep the robot from falling.",
+    "Turn that force off in the script.",
+)
 INPUTS_UNDISTURBED = NoticeKind(
     "script-inputs-undisturbed",
     "blocks-pass",

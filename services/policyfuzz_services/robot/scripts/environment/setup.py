@@ -129,6 +129,8 @@ class ScriptSetup(RobotSetup):
             elif self.survey.script.spec.command:
                 reason = "The script's own command varies, and is not judged"
             yield notices.SPEED_UNJUDGED(reason=reason)
+        if self.robot.base.can_fall and self.survey.holds_robot:
+            yield notices.ROBOT_HELD()
         if not self.knows_targets and any(signal in judged for signal in _TARGET_SIGNALS):
             yield notices.TARGETS_UNKNOWN(reason=self._why_unknown)
         kinds = [find_disturbance_kind(entry.kind) for entry in env.disturbances.values()]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,15 +56,25 @@ class SurveyedScript:
             return str(error)
         return {key: fitted[key] for key in CONTROL_KEYS if key in fitted}
 
+    @cached_property
+    def holds_robot(self) -> bool:
+        """Whether the script applies a force in each of its first steps, as an elastic band does."""
+        with closing(self.script.start([0], fields=("xfrc_applied",), stops=())) as live:
+            for _ in self.outline.actions[1:]:
+                live.step([0])
+                if not live.state["xfrc_applied"].any():
+                    return False
+        return True
+
     def undisturbed(self, steps: int) -> Trace:
         """Returns a run of at least so many steps, and refuses a script that ends sooner."""
-        if len(self._longest.actions) <= steps:
+        if len(self._longest.actions) < steps:
             try:
-                (self._longest,) = self.script.trace([Excitation(calls=steps + 1)])
+                (self._longest,) = self.script.trace([Excitation(calls=steps)])
             except ScriptEndedError as error:
                 raise SetupError(
                     f"{error} An episode has {steps:,} steps; set env.horizon to "
-                    f"{max(error.calls - 2, 1):,} or less, or let the script run longer."
+                    f"{max(error.calls - 1, 1):,} or less, or let the script run longer."
                 ) from error
         return self._longest
 
@@ -73,7 +83,7 @@ class SurveyedScript:
         commands = self.undisturbed(steps).commands
         if commands is None or self._other_seed.commands is None:
             return None
-        commands = np.nan_to_num(np.vstack([commands[: steps + 1], self._other_seed.commands]))
+        commands = np.nan_to_num(np.vstack([commands[:steps], self._other_seed.commands]))
         return None if np.ptp(commands, axis=0).any() else np.asarray(commands[0])
 
     def info(self) -> ScriptInfo:
