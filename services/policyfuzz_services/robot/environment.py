@@ -50,7 +50,7 @@ class RobotEnvironment(Environment):
     """A robot in a MuJoCo scene. The input sets up its task, and a crash is one of its endings."""
 
     ends_are_final = False
-    _batch_class = RobotBatch
+    _batch_class: type[RobotBatch] = RobotBatch
     _window: Any = None
 
     def __init__(
@@ -185,8 +185,9 @@ class RobotEnvironment(Environment):
         setup, success = self.setup, self.setup.task.success
         if not (success and setup.requirements.is_default("succeeds")):
             return []
-        inputs = self.info.input_space.sample(_SAMPLED_STARTS, np.random.default_rng(0))
-        cases = Cases.of(inputs, np.arange(_SAMPLED_STARTS))
+        count = min(_SAMPLED_STARTS, self.info.parallel_episodes)
+        inputs = self.info.input_space.sample(count, np.random.default_rng(0))
+        cases = Cases.of(inputs, np.arange(count))
         # A start that cannot be judged is reported as the error of its own episode.
         with suppress(EpisodeError), closing(self._new_batch(cases)) as batch:
             share = float((setup.expressions.margin(success, batch.reset()) > 0).mean())

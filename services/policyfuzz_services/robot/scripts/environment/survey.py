@@ -58,7 +58,7 @@ class SurveyedScript:
 
     @cached_property
     def holds_robot(self) -> bool:
-        """Whether the script applies a force in each of its first steps, as an elastic band does."""
+        """Whether the script applies a force in each of its first steps, as a band does."""
         with closing(self.script.start([0], fields=("xfrc_applied",), stops=())) as live:
             for _ in self.outline.actions[1:]:
                 live.step([0])

@@ -96,7 +96,7 @@ class Pilot:
         previous, self._taken = self._taken, self._chosen[delays.steps[step], self._elements]
         self._given = delayed_by_share(delays.shares[step], self._taken, previous, self._given)
         self._restored[step + 1] = delays.last_action.restored(action, self._given)
-        return self._given
+        return np.asarray(self._given)
 
 
 @dataclass(frozen=True)
