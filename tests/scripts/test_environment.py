@@ -292,12 +292,14 @@ def test_notices_name_what_is_not_judged(walker):
     assert walker.notices(script={"file": "other.py"}) == expected
 
 
-def test_a_fault_of_the_script_is_the_error_of_its_episode_alone(walker):
+def test_a_fault_is_the_error_of_one_episode_and_a_stop_is_its_failure(walker):
     mass = {"kind": "attribute", "path": "model.body_mass[1]", "value": {"range": [5, 10]}}
     before = walker.run([[5]], disturbances={"mass": mass})[0]
     children = len(psutil.Process().children(recursive=True))
     results, _ = walker.run([[5], [6], [7], [8], [9], [10]], disturbances={"mass": mass})
-    assert (results.outcomes == Outcome.ERROR).tolist() == [False, *[True] * 5]
+    assert (results.outcomes == Outcome.ERROR).tolist() == [False, False, True, True, True, False]
+    assert np.flatnonzero(results.extras["script_stop_margin"] < 0).tolist() == [1, 5]
+    assert results.crashed[[1, 5]].all()
     assert results.trajectory_hashes[0] == before.trajectory_hashes[0]
     assert "ZeroDivisionError" in results.errors[3]
     alive = [p for p in psutil.Process().children(recursive=True) if p.status() != "zombie"]

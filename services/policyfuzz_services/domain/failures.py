@@ -17,6 +17,8 @@ MET_CRASH_RULE = "met_crash_rule"
 """The extra that is 1 if the episode was a crash even without its requirements."""
 COVERAGE_PREFIX = "coverage_"
 FALL, DROP = "fall", "drop"
+SCRIPT_STOP = "script_stop"
+"""The ending of an episode whose sim2sim script has ended early, or has reset its robot."""
 """The built-in endings of robots."""
 FOLLOWS_MOTION = "follows_motion"
 OWN_BROKEN_AT = {FOLLOWS_MOTION: "motion_lost_at"}
@@ -107,7 +109,8 @@ def ending_margin_name(ending: str) -> str:
 
 def ending_verb(ending: str) -> str:
     """Returns what an agent does that meets an ending, such as "falls" or "ends in too_far"."""
-    return {FALL: "falls", DROP: "drops the object"}.get(ending, f"ends in {ending}")
+    verbs = {FALL: "falls", DROP: "drops the object", SCRIPT_STOP: "makes its script stop"}
+    return verbs.get(ending, f"ends in {ending}")
 
 
 def coverage_names(requirement: str, conjuncts: int) -> list[str]:

@@ -14,6 +14,7 @@ from policyfuzz_services.domain.failures import (
     DROP,
     FALL,
     MET_CRASH_RULE,
+    SCRIPT_STOP,
     ending_margin_name,
     ending_verb,
     margin_name,
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NOUNS = {FALL: "fall", DROP: "drop of the object"}
+_NOUNS = {FALL: "fall", DROP: "drop of the object", SCRIPT_STOP: "stop of the script"}
 _FALLING_TASKS = ("Hopper", "Walker2d", "Humanoid")
 
 

@@ -65,6 +65,8 @@ class ScriptBatch(RobotBatch):
         self._free_places = np.ravel(
             model.jnt_qposadr[model.jnt_type == _FREE, None] + np.arange(7)
         )
+        self._has_ended, self.has_stopped = np.zeros((2, len(seeds)), bool)
+        """Marks the episodes whose script has ended, or has reset its robot."""
         self._contacts: tuple[RobotState, GroundContacts] | None = None
 
     def reset(self) -> RobotState:
@@ -78,6 +80,7 @@ class ScriptBatch(RobotBatch):
                 commands=self.commands.values if self.setup.gives_commands else None,
                 changes=self.take_changes(rows),
             )
+        self.live.has_ended = self._has_ended
         self._mirror(rows)
         self.physics.forward()
         angles = self._qpos[:, self.robot.positions]
@@ -100,7 +103,8 @@ class ScriptBatch(RobotBatch):
                 self.live.step(rows, given, commands, changes)
         self.steps[rows] += 1
         self._mirror(rows)
-        self._refuse_resets(before)
+        self.has_stopped |= self._has_ended
+        self._note_resets(before)
         return self.state
 
     @cached_property
@@ -174,14 +178,9 @@ class ScriptBatch(RobotBatch):
         self._last_substep["sensordata"][rows] = fields["sensordata"][rows]
         self.state = self._make_state(rows)
 
-    def _refuse_resets(self, before: RobotState) -> None:
-        """Raises an error for the episodes whose script has put a robot or an object back."""
-        if not (is_moved := self.live.was_moved[before.rows]).any():
-            return
-        jumps = np.abs(self.state.qpos - before.qpos)[:, self._free_places].max(axis=1, initial=0)
-        if len(rows := before.rows[is_moved & (jumps > _LEAST_JUMP)]):
-            raise UnstableError(
-                "The script has reset its simulation, which may hide a failure; turn that off, or "
-                "declare its condition under robot.endings, a little earlier.",
-                rows.tolist(),
-            )
+    def _note_resets(self, before: RobotState) -> None:
+        """Marks the episodes whose script has put its robot or an object back."""
+        if (is_moved := self.live.was_moved[before.rows]).any():
+            jumps = np.abs(self.state.qpos - before.qpos)[:, self._free_places]
+            has_jumped = jumps.max(axis=1, initial=0) > _LEAST_JUMP
+            self.has_stopped[before.rows[is_moved & has_jumped]] = True

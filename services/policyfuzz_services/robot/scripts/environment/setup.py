@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.failures import SCRIPT_STOP, ending_margin_name
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.compiling import Scene
@@ -13,6 +18,7 @@ from policyfuzz_services.robot.scripts.environment.model import ScriptRobot
 from policyfuzz_services.robot.scripts.environment.survey import survey_script
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
+from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.tasks.registry import TASKS
 from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT, read_motion
 from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
@@ -21,6 +27,11 @@ from policyfuzz_services.rollout.disturbances.declared import find_disturbance_k
 from policyfuzz_services.rollout.disturbances.elementwise import ObservationDisturbance
 from policyfuzz_services.runtime.user_code import CodeAccess
 
+if TYPE_CHECKING:
+    from policyfuzz_services.robot.scripts.environment.batch import ScriptBatch
+
+# Beyond the margins of the other endings, which say how near a failure is.
+_MARGIN_WHILE_RUNNING = 10.0
 _TARGET_SIGNALS = ("action_rate", "joint_shaking", "joint_chatter", "joint_targets")
 
 
@@ -61,6 +72,7 @@ class ScriptSetup(RobotSetup):
         self._check_speeds(spec)
         self._plan_episodes()
         self.notices += self._find_doubts()
+        self.endings[SCRIPT_STOP] = self._readers[ending_margin_name(SCRIPT_STOP)] = _stop_margin
 
     def _plan_task(self, spec: RobotSpec, code: CodeAccess, motion: bytes | None) -> None:
         """Sets up the task and its requirements."""
@@ -139,3 +151,12 @@ class ScriptSetup(RobotSetup):
             yield notices.INPUTS_UNDISTURBED(count=count)
         if any(disturbance.kind.endswith("_delay") for disturbance in env.disturbances.values()):
             yield notices.DELAY_APPROXIMATED(milliseconds=1_000 * self.robot.step_seconds)
+
+
+def _stop_margin(state: RobotState) -> Array:
+    """Returns a margin below zero where the script has given up, though undisturbed it goes on.
+
+    Scripts stop or reset when their robot falls, so as errors the worst cases would not be counted.
+    """
+    has_stopped = cast("ScriptBatch", state.batch).has_stopped[state.rows]
+    return np.where(has_stopped, -1.0, _MARGIN_WHILE_RUNNING)

@@ -6,7 +6,13 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError
-from policyfuzz_services.robot.scripts.harness.messages import Changes, LiveRequest, Report, Speeds
+from policyfuzz_services.robot.scripts.harness.messages import (
+    Changes,
+    LiveRequest,
+    Report,
+    ScriptEndedError,
+    Speeds,
+)
 from policyfuzz_services.robot.scripts.harness.pilot import Pilot, RunAhead
 from policyfuzz_services.robot.scripts.harness.processes import ScriptProcess, ScriptProcesses
 
@@ -26,6 +32,8 @@ class LiveEpisodes:
     """Each network's inputs as the script built them, flat, once that network is reached."""
     actions: Array
     """The actor's actions, once every stop has had its `call`."""
+    has_ended: Array | None = None
+    """If set, a script that ends by itself is marked in it, and keeps its last values."""
 
     def __init__(
         self,
@@ -106,8 +114,13 @@ class LiveEpisodes:
     def _receive(self, rows: Iterable[int]) -> None:
         """Waits for each of these episodes' reports. An error has the one at fault in `rows`."""
         for row in rows:
+            if self.has_ended is not None and self.has_ended[row]:
+                continue
             try:
                 self.table[row] = np.frombuffer(self._processes[row].receive())
             except PolicyfuzzError as error:
+                if self.has_ended is not None and isinstance(error, ScriptEndedError):
+                    self.has_ended[row] = True
+                    continue
                 vars(error)["rows"] = [row]
                 raise
