@@ -253,6 +253,34 @@ def test_a_short_main_loop_goes_on_with_the_clock_of_the_simulation(write, loop)
     assert observed_speeds(trace)[:, 0] == pytest.approx(0.02 * np.arange(60), abs=1e-6)
 
 
+def test_a_safety_stop_stays_in_force_when_the_duration_is_prolonged(write):
+    spec = write("""
+        fast_steps = 0
+        while d.time < 0.5 and fast_steps < 2:
+            advance()
+            fast_steps += abs(d.qvel[1]) > 1
+        """)
+    with Script(spec) as script:
+        (trace,) = script.trace([Excitation(calls=40, kicks={3: (0, 3, 0)})])
+        assert len(trace.actions) == 40
+        script.ensure_duration(50)
+        live = script.start([0, 0], stops=())
+        for _ in range(30):
+            live.step([0, 1])
+        live.step([0, 1], changes={1: Changes(kick=3 * np.eye(6)[1])})
+        with pytest.raises(ScriptEndedError) as raised:
+            for _ in range(3):
+                live.step([0, 1])
+        live.close()
+    assert raised.value.rows == [1]
+
+
+def test_a_stop_of_the_undisturbed_script_is_not_taken_for_a_duration(write):
+    spec = write("while True:\n    advance()\n    if d.qpos[0] > 0.2: break")
+    with Script(spec) as script, pytest.raises(ScriptEndedError):
+        script.ensure_duration(100)
+
+
 def test_episodes_draw_from_their_seeds_unless_the_script_has_its_own(write):
     spec = write("""
         import random

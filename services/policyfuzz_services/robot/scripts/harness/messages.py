@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError
@@ -10,8 +11,6 @@ from policyfuzz_services.robot.scripts.trace import Excitation
 Speeds = tuple[float, float, float]
 Signature = tuple[tuple[int, ...], ...]
 """The shapes of a network's inputs. A script may switch between networks of one signature."""
-Loop = tuple[str, int, int, int]
-"""One way out of a loop: the file, the line of that exit, and the loop's first and last line."""
 
 ALL_SPEEDS = -1
 """In place of a speed's index, marks a variable that holds all three."""
@@ -23,15 +22,25 @@ PLACE_FILE = "place"
 """The file in a process's scratch folder that says which line the script has reached."""
 
 
+class LoopExit(NamedTuple):
+    """One condition on which a loop of the script ends."""
+
+    file: str
+    line: int
+    column: int
+    loop_lines: tuple[int, int]
+    is_named_like_duration: bool
+
+
 class ScriptEndedError(SetupError):
     """The script has ended by itself before the run was over."""
 
-    def __init__(self, message: str, calls: int = 0, loop: Loop | None = None) -> None:
+    def __init__(self, message: str, calls: int = 0, loop: LoopExit | None = None) -> None:
         super().__init__(message)
         self.calls = calls
         """The number of policy steps that it has taken."""
         self.loop = loop
-        """The loop around the policy's call that ran out, if that is why it ended."""
+        """How it left the loop around the policy's call, if that is why it ended."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,8 +71,8 @@ class Plan:
     """The networks of one policy step, of which the last is the actor."""
     action_output: str
     decimation: int
-    endless_loop: Loop | None = None
-    """The script's main loop, if it must go on beyond its own duration."""
+    ignored_exits: frozenset[LoopExit] = frozenset()
+    """The conditions on which the script's main loop goes on instead of ending."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,4 +197,4 @@ class Failure:
     message: str
     has_ended: bool = False
     calls: int = 0
-    loop: Loop | None = None
+    loop: LoopExit | None = None

@@ -15,6 +15,8 @@ from policyfuzz_services.robot.scripts.harness.live import LiveEpisodes, as_spee
 from policyfuzz_services.robot.scripts.harness.messages import (
     Changes,
     LiveRequest,
+    LoopExit,
+    Plan,
     Report,
     ScriptEndedError,
     TraceRequest,
@@ -27,6 +29,7 @@ from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 from policyfuzz_services.runtime.forks import CAN_FORK
 
 _OUTLINE_CALLS = 12
+_DURATION_NOISES = (0.0, 0.03)
 
 
 class Script:
@@ -91,7 +94,7 @@ class Script:
         Raises `ScriptEndedError` if the script ends sooner and its main loop cannot be prolonged.
         """
         if calls > self._lasting_calls:
-            self.trace([Excitation(calls=calls)])
+            self._trace(Excitation(calls=calls), self._variables, ignores_stops=False)
             self._lasting_calls = calls
 
     def start(
@@ -149,23 +152,55 @@ class Script:
         """Data of the script's model, for the shapes of its fields."""
         return mujoco.MjData(self.outline.model)
 
-    def _trace(self, excitation: Excitation, variables: dict[str, int]) -> Trace:
-        """Returns one trace. If the script's main loop runs out, it is made endless from now on."""
-        request = TraceRequest(
-            seed=excitation.seed, variables=variables, plan=self._plan, excitation=excitation
-        )
-        try:
-            trace: Trace = self._processes.ask(request)
-        except ScriptEndedError as ended:
-            if not ended.loop or self._plan.endless_loop:
-                raise
-            plan = replace(self._plan, endless_loop=ended.loop)
+    def _trace(
+        self, excitation: Excitation, variables: dict[str, int], *, ignores_stops: bool = True
+    ) -> Trace:
+        """Returns one trace, for which the script's main loop goes on if it would end sooner.
+
+        Only the end of the script's duration stays ignored afterwards. A live episode obeys every
+        other exit, such as a safety stop, and so does this run without `ignores_stops`.
+        """
+        plan, first_end = self._plan, None
+        while True:
             try:
-                trace = self._processes.ask(replace(request, plan=plan))
-            except SetupError:
-                raise ended from None
-            self._plan = plan
+                return self._run(excitation, variables, plan)
+            except SetupError as error:
+                first_end = first_end or error
+                way_out = error.loop if isinstance(error, ScriptEndedError) else None
+                if not way_out or way_out in plan.ignored_exits:
+                    raise first_end from None
+                if self._is_duration(way_out, excitation.calls):
+                    self._plan = _ignoring(self._plan, way_out)
+                elif not ignores_stops:
+                    raise
+                plan = _ignoring(plan, way_out)
+
+    def _run(self, excitation: Excitation, variables: dict[str, int], plan: Plan) -> Trace:
+        """Returns the trace of one run under a plan."""
+        request = TraceRequest(
+            seed=excitation.seed, variables=variables, plan=plan, excitation=excitation
+        )
+        trace: Trace = self._processes.ask(request)
         return trace
+
+    def _is_duration(self, way_out: LoopExit, calls: int) -> bool:
+        """Whether an exit reads like a duration, and ends runs that differ at the same step."""
+        if not way_out.is_named_like_duration:
+            return False
+        ends = set()
+        for noise in _DURATION_NOISES:
+            try:
+                self._run(Excitation(calls=calls, action_noise=noise), {}, self._plan)
+            except ScriptEndedError as ended:
+                ends.add((ended.loop, ended.calls))
+            else:
+                return False
+        return [loop for loop, _ in ends] == [way_out]
+
+
+def _ignoring(plan: Plan, way_out: LoopExit) -> Plan:
+    """Returns a plan in which the main loop does not end on this condition."""
+    return replace(plan, ignored_exits=plan.ignored_exits | {way_out})
 
 
 def trace_script(spec: ScriptSpec, excitations: Sequence[Excitation]) -> list[Trace]:

@@ -75,7 +75,7 @@ class PlannedEpisode(Episode):
     def __init__(self, control: "Control", request: Any) -> None:
         super().__init__(control, request)
         self.plan: Plan = request.plan
-        control.loops.endless = self.plan.endless_loop
+        control.loops.ignored_exits = self.plan.ignored_exits
         self._warm_up_calls = self.plan.warm_up_calls
         self._next_network, self._last_substep = 0, -1
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from policyfuzz_services.domain.errors import describe
-from policyfuzz_services.robot.scripts.harness.messages import Loop
+from policyfuzz_services.robot.scripts.harness.messages import LoopExit
 
 Stack = tuple[tuple[str, int], ...]
 """The files and lines of the user's code that are running, from the innermost."""
@@ -60,7 +60,7 @@ def explain_exception(subject: str, error: BaseException) -> str:
     return f"{subject} failed{place}: {text}."
 
 
-def explain_exit(error: BaseException | None, loop: Loop | None) -> str:
+def explain_exit(error: BaseException | None, loop: LoopExit | None) -> str:
     """Returns words such as "exited at play.py, line 12" for the way in which a script ended."""
     if isinstance(error, SystemExit):
         status = f" ({error.code!s:.200})" if isinstance(error.code, str) else ""
@@ -71,7 +71,7 @@ def explain_exit(error: BaseException | None, loop: Loop | None) -> str:
             if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
                 status = f" ({frame.f_locals.get('message')})"
         return f"exited{_raised_at(error) or here()}{status}"
-    return f"left its loop{_words((loop[:2],))} and ended" if loop else "ended"
+    return f"left its loop{_words(((loop.file, loop.line),))} and ended" if loop else "ended"
 
 
 def _raised_at(error: BaseException) -> str:

@@ -19,6 +19,9 @@ from policyfuzz_services.robot.scripts.harness.child.loops import Loops
 from policyfuzz_services.robot.scripts.harness.variables import is_named_like_command
 
 _HOOKS = "__policyfuzz__"
+_DURATION_WORDS = re.compile(
+    r"time|duration|elapsed|second|step|count|cnt|frame|tick|iter|\b[iknt]\b", re.IGNORECASE
+)
 _DEVICE_KEYWORDS = ("device", "map_location")
 _DEVICE_FUNCTIONS = ("to", "device", "set_default_device")
 
@@ -216,7 +219,11 @@ class _LoopHooks(_Hooks):
 
     def visit_While(self, node: ast.While) -> Any:
         if not isinstance(node.test, ast.Constant):
-            node.test = ast.BoolOp(ast.Or(), [node.test, self._hook("goes_on", node, node)])
+            conditions: list[ast.expr] = [
+                ast.BoolOp(ast.Or(), [part, _hook("goes_on", self._exit(node, part))])
+                for part in _operands(node.test, ast.And)
+            ]
+            node.test = ast.BoolOp(ast.And(), [*conditions, ast.Constant(True)])
         self._hook_breaks(node, node.body)
         return node
 
@@ -225,25 +232,33 @@ class _LoopHooks(_Hooks):
         if isinstance(numbers, ast.Call) and "tqdm" in ast.unparse(numbers.func) and numbers.args:
             numbers = numbers.args[0]
         if isinstance(numbers, ast.Call) and ast.unparse(numbers.func) in ("range", "trange"):
-            node.iter = self._hook("count", node, node, node.iter)
+            node.iter = _hook("count", self._exit(node, numbers, is_count=True), node.iter)
         self._hook_breaks(node, node.body)
         return node
 
     def _hook_breaks(self, loop: ast.stmt, body: list[ast.stmt]) -> None:
-        """Adds the question to each `if a > b: break` in a loop's body."""
+        """Adds the question to each `if ...: break` in a loop's body."""
         for statement in body:
             match statement:
-                case ast.If(test=test, body=[*_, ast.Break()]) if _has_comparison(test):
-                    stops = ast.UnaryOp(ast.Not(), self._hook("goes_on", loop, statement))
-                    statement.test = ast.BoolOp(ast.And(), [test, stops])
+                case ast.If(test=test, body=[*_, ast.Break()]):
+                    conditions: list[ast.expr] = []
+                    for part in _operands(test, ast.Or):
+                        stops = ast.UnaryOp(ast.Not(), _hook("goes_on", self._exit(loop, part)))
+                        conditions.append(ast.BoolOp(ast.And(), [part, stops]))
+                    statement.test = ast.BoolOp(ast.Or(), [*conditions, ast.Constant(False)])
                 case ast.If() | ast.With() | ast.Try():
                     self._hook_breaks(loop, statement.body)
 
-    def _hook(self, name: str, loop: ast.stmt, way_out: ast.stmt, *arguments: ast.expr) -> ast.Call:
-        """Returns a call of a hook for one way out of a loop."""
-        return _hook(name, (self._file, way_out.lineno, loop.lineno, loop.end_lineno), *arguments)
+    def _exit(self, loop: ast.stmt, condition: ast.expr, *, is_count: bool = False) -> Any:
+        """Returns the fields of the `LoopExit` for one condition."""
+        compared = [part for part in ast.walk(condition) if isinstance(part, ast.Compare)]
+        is_duration = is_count or any(_DURATION_WORDS.search(ast.unparse(c)) for c in compared)
+        lines = loop.lineno, loop.end_lineno
+        return self._file, condition.lineno, condition.col_offset, lines, is_duration
 
 
-def _has_comparison(test: ast.expr) -> bool:
-    """Whether a condition compares something, as one on a duration does."""
-    return any(isinstance(part, ast.Compare) for part in ast.walk(test))
+def _operands(test: ast.expr, operator: type[ast.boolop]) -> list[ast.expr]:
+    """Returns the conditions that an operator joins, or else the one condition."""
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, operator):
+        return test.values
+    return [test]
