@@ -181,7 +181,7 @@ class TracedEpisode(PlannedEpisode):
 
     def _trace(self) -> Trace:
         """Returns the trace of the policy steps so far."""
-        networks = []
+        networks: list[Network] = []
         for sources, inputs, outputs in zip(
             self._sources, self._inputs, self._outputs, strict=True
         ):
