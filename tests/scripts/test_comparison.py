@@ -4,6 +4,8 @@ import copy
 import functools
 import json
 import re
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -211,6 +213,11 @@ def test_each_mistake_is_named_once(names, declared, recording):
             {"kp": "35", "observation[0].scale": "1"},
         ),
         (
+            "playground",
+            [keys(clip=5), term(6, names=["forward", "turn"])],
+            {"clip": "none", "observation[6]": "command"},
+        ),
+        (
             "gamepad_class",
             [one("observation", 3, "joint_positions"), one("kd", ".*_wheel_joint", 1)],
             {"observation[3].zeroed": f"[{', '.join(M20_WHEELS)}]", "kd": "0.6"},
@@ -227,9 +234,28 @@ def test_mistakes_in_other_styles(name, changes, expected, declared, recording):
     assert sorted(found) == sorted(expected.items())
 
 
-def test_the_joint_with_a_wrong_gain_is_named(declared, recording):
-    (found,) = facts(declared("legged_gym", one("kp", 9, 100)).compare(recording("legged_gym")))
-    assert (found["names"], found["file"]) == (["right_knee_joint"], "100")
+def test_the_joint_and_the_body_that_differ_are_named(declared, recording):
+    traced = recording("playground")
+    model = copy.copy(traced.traces[0].model)
+    model.body("trunk").mass += 2
+    model.body("trunk").inertia *= 1.2
+    model.geom("floor").friction[0] = 0.3
+    heavier = replace(traced, traces=[replace(trace, model=model) for trace in traced.traces])
+    robot = declared("playground", keys(kp={".*": 35, "RL_calf_joint": 30}, kd=0))
+    assert [(f["names"], f["file"], f["script"]) for f in facts(robot.compare(heavier))] == [
+        (["RL_calf_joint"], "30", "35"),
+        (["trunk"], "5.204", "7.204"),
+        (["the floor"], "[0.6, 0.005, 0.0001]", "[0.3, 0.005, 0.0001]"),
+    ]
+
+
+def test_a_command_that_cannot_be_set_is_not_called_equal(declared, robots):
+    script = ScriptSpec(**STYLES["playground"].script(robots) | {"command": []})
+    traced = record_script(script, RobotSpec(task="manipulation"), print)
+    findings = declared("playground", term(6, scale=2)).compare(traced)
+    assert [gap["subject"] for gap in facts(findings, "not-compared")] == [
+        *("the term command", "the agent")
+    ]
 
 
 def test_old_sensors_and_a_later_start_are_harmless(declared, recording):
@@ -376,6 +402,17 @@ def test_a_log_written_before_the_policys_call_is_refused(declared, fields, tmp_
     np.savez(tmp_path / "log.npz", **fields | {"action": fields["obs"][:, 33:45]})
     with pytest.raises(SetupError, match="after the policy's call"):
         against_log(declared("legged_gym"), tmp_path / "log.npz")
+
+
+def test_a_log_shows_the_layout_of_a_history_under_a_fixed_command(declared, fields, tmp_path):
+    frames = fields["obs"].copy()
+    frames[:, 6:9] = [1, 0, 0]
+    ages = [frames[age : len(frames) - 2 + age] for age in range(3)]
+    by_terms = [old[:, a:b] for a, b in pairwise([0, 3, 6, 9, 21, 33, 45, 47]) for old in ages]
+    log = {name: values[2:] for name, values in fields.items()} | {"obs": np.hstack(by_terms)}
+    np.savez(tmp_path / "log.npz", **log | {"cmd": np.tile([0.5, 0, 0], (len(log["obs"]), 1))})
+    findings = against_log(declared("legged_gym", keys(history=3)), tmp_path / "log.npz")
+    assert mistakes(findings) == [("history", "each term apart")]
 
 
 def test_a_log_as_people_save_it_reads_the_same(declared, fields, tmp_path):

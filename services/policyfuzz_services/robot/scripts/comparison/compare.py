@@ -41,12 +41,13 @@ def compare(
     source, findings = recording.source, list[Finding]()
     for part, agreement, results in _compare_parts(setup, recording, build, agent):
         findings += [_finding(part, result, source) for result in results]
-        if agreement and all(isinstance(r, Difference) and r.is_harmless for r in results):
+        if any(isinstance(result, Gap) for result in results):
+            # Of the other parts, little or nothing is then left that was compared.
+            agreement = f"all else is as in the {source}" if part == "observation" else ""
+        elif agreement and results:
+            agreement = f"apart from that, {agreement}"
+        if agreement and not any(map(_is_mistake, results)):
             findings.append(Finding(name=part, passed=True, detail=agreement))
-        elif agreement and part == "observation" and not any(map(_is_mistake, results)):
-            findings.append(
-                Finding(name=part, passed=True, detail=f"all else is as in the {source}")
-            )
     findings += [Finding(name=source, passed=True, detail=remark) for remark in recording.remarks]
     return sorted(findings, key=lambda finding: (finding.passed, not finding.caution))
 
@@ -57,11 +58,8 @@ def _compare_parts(
     """Yields each part's name, what to say if it agrees, and its differences and gaps."""
     trace, source = recording.traces[0], recording.source
     if skeleton := skeleton_difference(setup.robot.model, trace.model):
-        yield (
-            "model",
-            "",
-            [skeleton, Gap("all else", "the states of one scene do not fit the other")],
-        )
+        gap = Gap("all else", "the states of one scene do not fit the other")
+        yield "model", "", [skeleton, gap]
         return
     rate, keys = stepping.compare_rate(setup, recording)
     yield "rate", f"{1 / setup.robot.step_seconds:.4g} actions a second, as in the {source}", rate
@@ -77,16 +75,10 @@ def _compare_parts(
         controls.results.insert(0, order)
         observations = ObservationComparison(controls.corrected, recording)
     of_controls, of_inputs = _join_poses(controls, observations.results)
-    compared = " and ".join(
-        {"tau": "torques"}.get(n, "targets") for n in sorted(recording.logged or ["tau"])
-    )
-    yield "controls", f"the {compared} of {len(setup.robot.joints)} joints agree", of_controls
+    yield "controls", f"the torques of {len(setup.robot.joints)} joints agree", of_controls
     width = sum(len(layout.columns) for layout in observations.layouts.values())
-    yield (
-        "observation",
-        f"{width} values agree in {len(observations.table.rows):,} steps",
-        of_inputs,
-    )
+    steps = len(observations.table.rows)
+    yield "observation", f"{width} values agree in {steps:,} steps", of_inputs
     if not recording.is_log:
         integrator = stepping.integrator_difference(controls.stated, trace)
         model = [
@@ -101,11 +93,8 @@ def _compare_parts(
         yield "start", "", list(stepping.start_differences(controls.stated, trace, has_wrong_pose))
     if agent:
         other = agent_difference(agent.act, agent.name, observations)
-        yield (
-            "agent",
-            f"it gives the {source}'s actions on the {source}'s inputs",
-            [other] if other else [],
-        )
+        agreement = f"it gives the {source}'s actions on the {source}'s inputs"
+        yield "agent", agreement, [other] if other else []
     else:
         yield "agent", "", [Gap("the agent", "the file names none")]
 
@@ -118,9 +107,8 @@ def _join_poses(controls: ControlComparison, of_inputs: Results) -> tuple[Result
     is_observed = any(term.term == "joint_positions" for term in spec.terms)
     for place, result in enumerate(of_controls):
         if isinstance(result, Difference) and result.key.endswith(OFFSET):
-            for seen in of_inputs:
-                is_pose = isinstance(seen, Difference) and seen.key == DEFAULT_POSE
-                if is_pose and isinstance(seen, Difference) and {*seen.names} == {*result.names}:
+            for seen in (other for other in of_inputs if isinstance(other, Difference)):
+                if seen.key == DEFAULT_POSE and {*seen.names} == {*result.names}:
                     of_controls[place] = seen
                     return of_controls, [other for other in of_inputs if other is not seen]
             if not is_observed:

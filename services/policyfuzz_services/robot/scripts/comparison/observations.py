@@ -1,5 +1,6 @@
 """Compares each of the policy's inputs, as a campaign file declares it, with the recorded one."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
@@ -7,12 +8,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.spaces import OBSERVATION
 from policyfuzz_services.robot.scripts.comparison import histories
 from policyfuzz_services.robot.scripts.comparison.differences import Difference, Gap, format_list
 from policyfuzz_services.robot.scripts.comparison.placement import place_terms
 from policyfuzz_services.robot.scripts.comparison.recording import Recording
-from policyfuzz_services.robot.scripts.comparison.table import Table
+from policyfuzz_services.robot.scripts.comparison.table import Table, Values
 from policyfuzz_services.robot.scripts.comparison.terms import TermCheck, describe_columns
 from policyfuzz_services.robot.scripts.derivation.networks import Stretch, Wiring
 from policyfuzz_services.robot.setup import RobotSetup
@@ -37,7 +39,7 @@ class ObservationComparison:
         for name in setup.spec.groups:
             if stretch := self.stretches.get(name or OBSERVATION):
                 self.results += self._compare_group(name, stretch)
-        self.results = list(_merge_orders(self.results))
+        self.results = list(_merged(self.results))
 
     def _pair_inputs(self) -> Iterator[Difference | Gap]:
         """Fills `stretches`, and yields the inputs that only one side has."""
@@ -105,16 +107,39 @@ class ObservationComparison:
                 file=group.history_start,
                 script=str(filling),
             )
-        all_steps, frame = all_steps[:, by_age[0]], recorded.select(by_age[0])
-        checks = [TermCheck(term, f"{list_key}[{place}]", table) for place, term in terms]
+        frame = recorded.select(by_age[0])
+        largest = float(np.abs(frame.numbers).max())
+        checks = [TermCheck(term, f"{list_key}[{at}]", table, largest) for at, term in terms]
+        yield from self._compare_frame(checks, frame, all_steps[:, by_age[0]], list_key, where)
+
+    def _compare_frame(
+        self, checks: list[TermCheck], frame: Values, all_steps: Array, list_key: str, where: str
+    ) -> Iterator[Difference | Gap]:
+        """Yields how the terms under `list_key` differ from the newest frame, from left to right."""
         shown = np.array([check.shown_in(frame) for check in checks])
         places, gaps = place_terms([check.values.width for check in checks], shown)
+
+        def compare(check: TermCheck, columns: range) -> list[Difference | Gap]:
+            """Returns how a term differs from some columns of the frame."""
+            part = slice(columns.start, columns.stop)
+            return list(check.compare(frame.select(part), all_steps[:, part]))
+
         found: list[tuple[int, Difference | Gap]] = []
         for index, check in enumerate(checks):
             label = check.term.label
             if columns := places.get(index):
-                part = slice(columns.start, columns.stop)
-                results = check.compare(frame.select(part), all_steps[:, part])
+                results = compare(check, columns)
+                beside = [g for g in gaps if g.stop == columns.start or g.start == columns.stop]
+                if beside and any(
+                    isinstance(r, Difference) and r.key == check.key for r in results
+                ):
+                    # The recorded term is another one, and wider.
+                    gaps = [gap for gap in gaps if gap not in beside]
+                    start, stop = (
+                        min(columns.start, beside[0].start),
+                        max(columns.stop, beside[-1].stop),
+                    )
+                    results = compare(check, range(start, stop))
                 found += [(columns.start, result) for result in results]
                 self.joint_order = self.joint_order or check.joint_order
             else:
@@ -135,7 +160,7 @@ class ObservationComparison:
                 else f"the first term{where}",
                 key=list_key,
                 file="missing",
-                script=describe_columns(frame.select(part), all_steps[:, part], table),
+                script=describe_columns(frame.select(part), all_steps[:, part], self.table),
             )
             found.append((gap.start, missing))
         if (order := sorted(places, key=lambda index: places[index].start)) != sorted(order):
@@ -165,24 +190,23 @@ def _order_difference(labels: list[str], order: list[int], key: str, where: str)
     )
 
 
-def _merge_orders(results: list[Difference | Gap]) -> Iterator[Difference | Gap]:
-    """Yields each result once, with one difference for all terms whose joints are in one order."""
-    seen: set[object] = set()
+def _merged(results: list[Difference | Gap]) -> Iterator[Difference | Gap]:
+    """Yields each result once, though several terms, ages or inputs may show it."""
+    twins: dict[object, list[Difference | Gap]] = defaultdict(list)
     for result in results:
-        identity: object = result
-        if isinstance(result, Difference):
+        if isinstance(result, Gap):
+            twins[result].append(result)
+        else:
             is_order = result.key.endswith(".joints")
-            identity = "" if is_order else result.subject, result.file, result.script
-            if is_order and identity not in seen:
-                twins = [
-                    r for r in results if isinstance(r, Difference) and r.script == result.script
-                ]
-                names = list(dict.fromkeys(name for twin in twins for name in twin.names))
-                subject = f"the order of the joints in {' and '.join(names)}"
-                result = replace(result, subject=subject, names=names)
-        if identity not in seen:
-            seen.add(identity)
-            yield result
+            twins["" if is_order else result.subject, result.file, result.script].append(result)
+    for first, *others in twins.values():
+        if isinstance(first, Difference):
+            same = [first, *(other for other in others if isinstance(other, Difference))]
+            names = list(dict.fromkeys(name for twin in same for name in twin.names))
+            first = replace(first, names=names, is_harmless=all(twin.is_harmless for twin in same))
+            if first.key.endswith(".joints"):
+                first = replace(first, subject=f"the order of the joints in {' and '.join(names)}")
+        yield first
 
 
 def _width(stretch: Stretch) -> int:

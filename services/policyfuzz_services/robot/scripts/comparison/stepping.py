@@ -1,6 +1,8 @@
 """Compares a campaign file's rate of control, integrator and start with a recording's."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 import mujoco
 import numpy as np
@@ -94,11 +96,9 @@ def start_differences(
     """Yields how the starts differ. Only a stated height and the tilt count as mistakes."""
     robot, start = setup.robot, setup.spec.start
     substeps, theirs = int(trace.substep_of_call[0]), trace.before_substeps["qpos"][0]
-    own = new_batch(setup, 1).reset().qpos[0]
-    if start.physics_steps:
-        # The file's first state is then that of its first action.
-        own = own if start.physics_steps == substeps else robot.start.qpos
-        theirs = trace.at_calls["qpos"][0] if start.physics_steps == substeps else theirs
+    unstepped = copy.copy(setup)
+    unstepped.spec = setup.spec.replace(start=start.replace(physics_steps=0))
+    own = new_batch(unstepped, 1).reset().qpos[0]
     if substeps != start.physics_steps:
         yield Difference(
             subject="the physics steps before the first action",
@@ -109,12 +109,12 @@ def start_differences(
         )
     if has_wrong_pose:
         return
-    angles = own[robot.positions], theirs[robot.positions]
-    if (differs := np.abs(angles[0] - angles[1]) > 1e-3 + start.noise).any():
+    angles = own[robot.positions].round(3), theirs[robot.positions].round(3)
+    if (differs := np.abs(angles[0] - angles[1]) > 2e-3 + start.noise).any():
         found = joint_difference(
             "the start angle", "env.robot.start.pose", robot.names, *angles, differs
         )
-        yield Difference(**vars(found) | {"is_harmless": True})
+        yield replace(found, is_harmless=True)
     if (first := robot.base.free_position) is None:
         return
     if abs(gap := own[first + 2] - theirs[first + 2]) > 1e-3:

@@ -31,6 +31,7 @@ from policyfuzz_services.robot.terms.registry import OBSERVATIONS
 from policyfuzz_services.robot.terms.spec import Term
 
 DEFAULT_POSE = "env.robot.default_pose"
+_WHOLE_CLIP = "env.robot.clip"
 _UNBOUNDED = (-np.inf, np.inf)
 _ONLY_CLOSE = (
     "it is close to the log's but not equal, as after a filter, in another frame or at another "
@@ -42,9 +43,9 @@ _AGES = {False: "the present value", True: "one physics step old"}
 class TermCheck:
     """One term of a campaign file, to be compared with recorded columns."""
 
-    def __init__(self, term: Term, key: str, table: Table) -> None:
-        """Evaluates the term, which the file has under `key`."""
-        self.term, self.key, self._table = term, key, table
+    def __init__(self, term: Term, key: str, table: Table, largest: float) -> None:
+        """Evaluates the term under `key`. No value of the recorded input is above `largest`."""
+        self.term, self.key, self._table, self._largest = term, key, table, largest
         self.values = table.evaluate(term)
         self._scales = np.resize(term.scale, self.values.width)
         self.joint_order: list[str] = []
@@ -227,26 +228,23 @@ class TermCheck:
         if not recorded.agrees(unclipped.clip(low, high), rounding)[:, columns].all():
             return None
         is_clipped = ~recorded.agrees(unclipped, rounding) & columns
-        spec, (key, bounds) = self._table.setup.spec, next(self._clips(), ("", []))
-        if not bounds:
-            key, bounds = ("env.robot.clip", spec.clip) if spec.clip else (f"{self.key}.clip", [])
-        shown = (
-            recorded.numbers
-            if key == "env.robot.clip"
-            else recorded.numbers / np.where(scales, scales, 1)
-        )
-        script = "none"
-        if is_clipped.any():
-            script = format_numbers(np.abs(shown[is_clipped]).min())
+        whole, (key, bounds) = self._table.setup.spec.clip, next(self._clips(), ("", []))
+        shown = np.abs(recorded.numbers[is_clipped])
+        # Only a clip of the whole observation leaves no larger value anywhere in it.
+        if not bounds and (np.allclose(shown, self._largest) if shown.size else whole):
+            key, bounds = _WHOLE_CLIP, whole
+        else:
+            key = key or f"{self.key}.clip"
+            shown = np.abs(recorded.numbers / np.where(scales, scales, 1))[is_clipped]
         tighter = np.minimum(np.abs(recorded.numbers), np.abs(self._finished(moved, scales)))
         usual = np.abs(unclipped[self._table.is_ordinary]).max()
-        whose = "the observation" if key == "env.robot.clip" else f"the term {self.term.label}"
+        whose = "the observation" if key == _WHOLE_CLIP else f"the term {self.term.label}"
         return Difference(
             subject=f"the clip of {whose}",
             key=key,
             file=format_clip(bounds),
-            script=script,
-            names=[] if key == "env.robot.clip" else [self.term.label],
+            script=format_numbers(shown.min()) if shown.size else "none",
+            names=[] if key == _WHOLE_CLIP else [self.term.label],
             is_harmless=bool(tighter[~is_equal].min() > FAR_FACTOR * usual),
         )
 
