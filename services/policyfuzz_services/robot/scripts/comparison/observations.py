@@ -115,7 +115,7 @@ class ObservationComparison:
     def _compare_frame(
         self, checks: list[TermCheck], frame: Values, all_steps: Array, list_key: str, where: str
     ) -> Iterator[Difference | Gap]:
-        """Yields how the terms under `list_key` differ from the newest frame, from left to right."""
+        """Yields how the terms under `list_key` differ from the newest frame, in its order."""
         shown = np.array([check.shown_in(frame) for check in checks])
         places, gaps = place_terms([check.values.width for check in checks], shown)
 
