@@ -9,13 +9,14 @@ import queue
 import signal
 import socket
 import sys
-import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+from policyfuzz_services.domain.errors import InfrastructureError
 
 CAN_FORK = sys.platform != "win32"
 
@@ -71,14 +72,20 @@ class Fork(Link):
 
 
 class ForkListener:
-    """The socket to which the copies connect, in a folder that only this user can enter."""
+    """The socket to which the copies connect."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        """Listens in `folder`, which only this user may enter, since messages are pickles."""
         assert sys.platform != "win32"
-        self._folder = tempfile.TemporaryDirectory(prefix="pf")
-        self.address = str(Path(self._folder.name, "s"))
+        self.address = str(folder / "s")
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.bind(self.address)
+        try:
+            self._socket.bind(self.address)
+        except OSError as error:
+            self._socket.close()
+            raise InfrastructureError(
+                f"Cannot make a socket in {folder} ({error}); set TMPDIR to a short local path."
+            ) from error
         self._socket.listen()
 
     def accept(self, seconds: float) -> Fork:
@@ -90,9 +97,8 @@ class ForkListener:
             raise queue.Empty from None
 
     def close(self) -> None:
-        """Closes the socket, and removes its folder."""
+        """Closes the socket."""
         self._socket.close()
-        self._folder.cleanup()
 
 
 class Forker:

@@ -3,7 +3,6 @@
 import os
 import queue
 import shutil
-import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from policyfuzz_services.robot.scripts.harness.messages import (
 )
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.runtime.child import ChildProcess, ChildProgram
+from policyfuzz_services.runtime.files import scratch_folder
 from policyfuzz_services.runtime.forks import Fork, ForkListener
 
 _PROGRAM = "policyfuzz_services.robot.scripts.harness.child.program"
@@ -115,10 +115,9 @@ class ScriptProcesses:
         self.shortcuts: tuple[str, ...] = ()
         self._original: tuple[ScriptProcess, ForkListener] | None = None
         with ExitStack() as stack:
-            folder = tempfile.TemporaryDirectory(prefix="policyfuzz-", ignore_cleanup_errors=True)
-            self._scratch = Path(stack.enter_context(folder)).resolve()
+            self._scratch = stack.enter_context(scratch_folder()).resolve()
             if forks:
-                listener = ForkListener()
+                listener = ForkListener(self._scratch)
                 stack.callback(listener.close)
                 original = self._launch(self._scratch / "original", listener.address)
                 stack.callback(original.end)
