@@ -35,6 +35,8 @@ _SCENE_PARTS = ("body", "site", "joint")
 class RobotSetup:
     """One robot's compiled scene, its task, its endings and its default requirements."""
 
+    robot: RobotModel
+
     def __init__(
         self,
         env: EnvironmentSpec,

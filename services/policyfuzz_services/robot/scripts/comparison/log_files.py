@@ -13,7 +13,6 @@ from policyfuzz_services.domain.errors import LimitError, SetupError, size_limit
 from policyfuzz_services.robot.tasks.tracking.motion_csv import read_rows
 from policyfuzz_services.robot.tasks.tracking.motion_files import read_arrays
 
-LOG_SUFFIXES = (".csv", ".tsv", ".txt", ".log", ".npz")
 REQUIRED = ("q", "dq", "obs", "action")
 # Each field, with the other names by which programs know it.
 _NAMES = {
