@@ -98,8 +98,8 @@ def test_the_numbers_of_a_script_come_back_as_its_author_wrote_them(init):
         setup=f"{PLAIN_MOTORS}; m.dof_armature[6:] = 0.02; d.qpos[2] = 0.3; old = np.zeros(38)\n"
         "moved = 0.004; "
         "order = np.r_[3:6, 0:3, 9:12, 6:9]; d.ctrl[:] = 0; mujoco.mj_step(m, d)",
-        observe="speed = np.linalg.norm(cmd); angle = 2 * np.pi * 1.5 * moved; moved += 0.02 * (speed > 0.1); "
-        ""
+        observe="speed = np.linalg.norm(cmd); angle = 2 * np.pi * 1.5 * moved; "
+        "moved += 0.02 * (speed > 0.1); "
         "new = np.r_[d.sensor('gyro').data * 0.25, d.qpos[[4, 5, 6, 3]], "
         "cmd.clip(-0.7, 0.7) * (speed > 0.2) * [2, 2, 0.25], (d.qpos[7:] - home)[order], "
         "action.clip(-4, 4), np.array([np.cos(angle), np.sin(angle)]) * (speed > 0.1), 1, "

@@ -83,7 +83,7 @@ def joint_torques(model: Any, qpos: Array, qvel: Array, ctrl: Array, limited: bo
         ranges = model.actuator_forcerange[motors]
         forces = _clip(forces, ranges, model.actuator_forcelimited[motors])
     torques = np.zeros_like(qvel)
-    np.add.at(torques, (slice(None), dofs), gears * forces)
+    np.add.at(torques.T, dofs, (gears * forces).T)
     if limited:
         of_dofs = model.dof_jntid
         return _clip(torques, model.jnt_actfrcrange[of_dofs], model.jnt_actfrclimited[of_dofs])
@@ -113,8 +113,8 @@ class Replay:
         self.setup, self.trace, self._robot = setup, trace, setup.robot
         self._rows = np.arange(len(trace.actions))
         self._actions = np.asarray(trace.actions, np.float64)
-        if setup.spec.action_clip:
-            self._actions = self._actions.clip(*setup.spec.action_clip)
+        if bounds := setup.spec.action_clip:
+            self._actions = self._actions.clip(bounds[0], bounds[1])
         self._batch = new_batch(setup, len(self._rows))
         self._start = self._batch.reset()
         self._first_targets = self._start.joint_targets[0]
@@ -211,7 +211,7 @@ class Replay:
         """The position of a free base at the script's first physics step."""
         if (first := self._robot.base.free_position) is None:
             return np.asarray(self._start.base_pose.position[0])
-        states = self.trace.before_substeps.get("qpos", ())
+        states = self.trace.before_substeps.get("qpos", np.empty(0))
         qpos = states[0] if len(states) else self.trace.at_calls["qpos"][0]
         return np.asarray(qpos[first : first + 3])
 

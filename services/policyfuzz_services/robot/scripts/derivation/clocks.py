@@ -16,6 +16,7 @@ from policyfuzz_services.robot.scripts.derivation.sources import Samples
 COMMAND_NORM = "norm(command)"
 _MEASURES = (
     *(COMMAND_NORM, "norm(command[:2])", "max(abs(command))", "max(abs(command[:2]))"),
+    *("norm(command[:2]) + abs(command[2])", "max(norm(command[:2]), abs(command[2]))"),
     *("sum(abs(command))", *(f"abs(command[{axis}])" for axis in range(3))),
 )
 _FEWEST_STEPS, _REFINEMENTS = 10, 4

@@ -18,7 +18,7 @@ _FORCED_SIZES = (2, 3, 5, 5, 10, 30, 300, 300)
 _LARGE_COMMANDS = ((1.5, 3, 6, 30), (500,))
 _TOPPLING_SPEEDS = (1, 1.5, 2, 3, 4, 6)
 _MODEST_COMMAND = np.array([0.6, 0.3, 0.5])
-_SHORT_RUN, _FEWEST_CALLS = 60, 3
+_SHORT_RUN, _FEWEST_CALLS, _SMALL_SIZES = 60, 3, 5
 # In rad/s or m/s. MuJoCo soon resets a simulation that is this fast.
 _DIVERGING_SPEED = 1_000
 
@@ -123,6 +123,8 @@ def _command_ladders(rng: np.random.Generator, thresholds: Sequence[float]) -> l
     sizes = [1e-5, *(size * side for size in thresholds if size for side in (0.999, 1.001))]
     sizes += rng.uniform(0, 1.2, 8).tolist()
     commands = [size * way * rng.choice([-1, 1], 3) for size in sizes for way in directions]
+    # These tell a dead zone of each speed from one of the whole command.
+    commands += [np.where(way, size, 0.45) for size in sizes[:_SMALL_SIZES] for way in np.eye(3)]
     shuffled = rng.permutation(np.array([*commands, *np.zeros((5, 3))]))
     ladders = np.array_split(shuffled, len(shuffled) // _SHORT_RUN + 1)
     for large_sizes in _LARGE_COMMANDS:

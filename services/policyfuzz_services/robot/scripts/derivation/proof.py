@@ -182,7 +182,7 @@ class Proof:
             if is_sampled:
                 self._agreements.append(bool(agree(ours.qvel / 5, theirs.qvel / 5).all()))
         traced = np.hstack([states["qpos"], states["qvel"]])[first + 1 :][:count]
-        differs = ~agree(reached[first:], traced).all(axis=1)
+        differs = np.asarray(~agree(reached[first:], traced).all(axis=1))
         kicked = np.array(list(run.excitation.kicks), int) * self._decimation
         differs[kicked[kicked < count]] = False
         if differs.any():
