@@ -258,11 +258,18 @@ def test_a_command_that_cannot_be_set_is_not_called_equal(declared, robots):
     ]
 
 
-def test_old_sensors_and_a_later_start_are_harmless(declared, recording):
-    findings = declared("humanoid_gym").compare(recording("humanoid_gym"))
+def test_old_sensors_a_pausing_clock_and_a_later_start_are_harmless(declared, recording):
+    findings = declared("humanoid_gym", term(3, pauses=True)).compare(recording("humanoid_gym"))
     assert {
         found["key"].removeprefix("env.robot.") for found in facts(findings, "harmless-difference")
-    } == {*("observation[0].stale", "observation[1].stale", "start.physics_steps")}
+    } == {
+        *(
+            "observation[0].stale",
+            "observation[1].stale",
+            "observation[3].pauses",
+            "start.physics_steps",
+        )
+    }
 
 
 def test_a_term_that_no_adapter_expresses_differs(declared, recording):

@@ -1,6 +1,6 @@
 """Compares the term `phase` with the gait's clock that a script or a log shows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from policyfuzz_services.robot.terms.spec import Term
 
 _FEWEST_STEPS, _SPECTRUM_SIZE = 12, 1 << 15
 _HARMLESS_STEPS = 1.5
+_AT_REST = {False: "runs on at rest", True: "stops at rest"}
 _SAME_SHARE = 0.02
 """Shares of a period that are this close together are taken to be the same in a log."""
 
@@ -39,17 +40,19 @@ def phase_differences(
     if (~is_still).sum() < _FEWEST_STEPS:
         return None if (~is_still).any() else _gate_differences(term, is_still, table, differ)
     running = Values(recorded.numbers[~is_still], recorded.rounding, recorded.is_known)
-    clocks = [steps[~is_still] * seconds]
-    if (times := table.recording.times) is not None:
-        clocks.append((times - times[0])[table.rows[~is_still]])
-    # A deployment may read its clock at any moment of a step.
-    jitter = seconds / 2 if is_log else 0.0
-    periods = [keys["period"], _fit_period(steps[~is_still], running.numbers[:, 0], seconds)]
-    tried = ((p, _fit_waves(t, running, p, jitter)) for p in periods for t in clocks)
-    period, waves = next((pair for pair in tried if pair[1] is not None), (0.0, None))
+    fits = (
+        (pauses, period, _fit_waves(times, running, period, seconds / 2 if is_log else 0.0))
+        for pauses in (keys["pauses"], not keys["pauses"])
+        for period, times in _clocks(keys["period"], pauses, steps, is_still, running, table)
+    )
+    pauses, period, waves = next((fit for fit in fits if fit[2] is not None), (False, 0.0, None))
     if waves is None:
         return None
     found, scales = [], np.resize(term.scale, recorded.width)
+    if pauses != keys["pauses"]:
+        # That only changes the foot with which the robot sets off again.
+        texts = (_AT_REST[stops] for stops in (keys["pauses"], pauses))
+        found.append(differ("clock", "pauses", *texts, True))
     if period != keys["period"]:
         texts = (f"{format_numbers(value)}s" for value in (keys["period"], period))
         is_harmless = is_only_rounded(keys["period"], period)
@@ -63,6 +66,21 @@ def phase_differences(
     return found + _gate_differences(term, is_still, table, differ, recorded)
 
 
+def _clocks(
+    stated: float, pauses: bool, steps: Array, is_still: Array, running: Values, table: Table
+) -> Iterator[tuple[float, Array]]:
+    """Yields the stated period and a fitted one, each with the times that the clock may count."""
+    seconds, rests = table.setup.robot.step_seconds, np.cumsum(is_still * pauses)
+    run_starts = np.append(True, np.diff(steps) != 1)
+    rests = rests - np.maximum.accumulate((rests - is_still * pauses) * run_starts)
+    counted = (steps - rests)[~is_still]
+    clocks = [counted * seconds]
+    if (times := table.recording.times) is not None:
+        clocks.append(((times - times[0])[table.rows] - rests * seconds)[~is_still])
+    for period in (stated, _fit_period(counted, running.numbers[:, 0], seconds)):
+        yield from ((period, clock) for clock in clocks)
+
+
 def _fit_period(steps: Array, values: Array, seconds: float) -> float:
     """Returns the period of the sine that comes closest to these values."""
     series = np.bincount(steps, values) / np.maximum(np.bincount(steps), 1)
@@ -72,7 +90,10 @@ def _fit_period(steps: Array, values: Array, seconds: float) -> float:
 
 
 def _fit_waves(times: Array, recorded: Values, period: float, jitter: float) -> Array | None:
-    """Returns each column's amplitude and phase as a complex number; None if it is no such sine."""
+    """Returns each column's amplitude and phase as a complex number; None if it is no such sine.
+
+    A deployment may read its clock at any moment of a step, and so be off by `jitter` seconds.
+    """
     angles = 2 * np.pi * times / period
     basis = np.column_stack([np.sin(angles), np.cos(angles)])
     weights = np.linalg.lstsq(basis, recorded.numbers, rcond=None)[0]
