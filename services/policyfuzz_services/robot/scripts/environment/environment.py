@@ -26,7 +26,7 @@ from policyfuzz_services.runtime.user_code import CodeAccess
 
 # A fork shares most of its memory, while a new process has its own copy of torch.
 _FORKS_AT_ONCE, _PROCESSES_AT_ONCE = 16, 2
-_SECONDS_PER_STEP = 6e-4
+_SECONDS_PER_STEP = 1e-3
 
 
 class ScriptEnvironment(RobotEnvironment):
