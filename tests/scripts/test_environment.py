@@ -151,6 +151,8 @@ def plain_walk(walker, command=lambda step: (0.5, 0, 0), prepare=None, delay=0.0
     home, actions, contacts = data.qpos[7:].copy(), [np.zeros(12, np.float32)] * 3, []
     given = np.zeros(12)
     for step in range(40):
+        if step == 30:
+            data.xfrc_applied[:] = 0
         if step == kick_at:
             data.qvel[1] += 0.5
         parts = [data.sensor("local_linvel").data, data.sensor("gyro").data]
@@ -189,7 +191,7 @@ def test_physical_disturbances_and_commands_match_a_plain_loop(walker):
     disturbances = {
         "floor": {"kind": "friction", "value": 0.4},
         "load": {"kind": "mass", "add": 0.25},
-        "wind": {"kind": "push", "force_x": 5},
+        "wind": {"kind": "push", "force_x": 5, "lasts": 30},
         "shove": {"kind": "kick", "velocity_y": 0.5, "at": 12},
         "swerve": {"kind": "command", "turn": 0.4, "at": 20},
     }

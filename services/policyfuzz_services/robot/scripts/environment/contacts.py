@@ -36,7 +36,7 @@ class ContactFinder:
     """Runs MuJoCo's collision detection on the poses that a script's episodes have reached."""
 
     def __init__(self, robot: RobotModel) -> None:
-        self._robot, self._model = robot, copy.copy(robot.model)
+        self._robot, self._model = robot, robot.model
         self._data, self._is_ground = mujoco.MjData(self._model), is_ground(robot.model)
         self._is_robot = robot.model.body_rootid[robot.model.geom_bodyid] == robot.base.root
         self._is_body = np.zeros(robot.model.ngeom, bool)
@@ -45,6 +45,8 @@ class ContactFinder:
 
     def find(self, state: RobotState, shapes: Arrays, with_points: bool) -> GroundContacts:
         """Returns the contacts in a state. `shapes` has the `SHAPE_FIELDS` that episodes vary."""
+        if shapes and self._model is self._robot.model:
+            self._model = copy.copy(self._model)
         model, data, physics = self._model, self._data, state.batch.physics
         names = ("qpos", "mocap_pos", "mocap_quat") if model.nmocap else ("qpos",)
         inputs = [(getattr(data, name), physics.state(name)) for name in names]

@@ -154,7 +154,7 @@ class ScriptSetup(RobotSetup):
 
 
 def _stop_margin(state: RobotState) -> Array:
-    """Returns a margin below zero where the script has given up, though undisturbed it goes on.
+    """Returns a margin below zero where the script has given up.
 
     Scripts stop or reset when their robot falls, so as errors the worst cases would not be counted.
     """

@@ -8,6 +8,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+import xxhash
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
@@ -52,6 +53,7 @@ class Script:
             forks = CAN_FORK and not os.environ.get("POLICYFUZZ_NO_FORK")
         self.spec, self._variables = spec, speeds_by_variable(spec.command)
         self.forks, self._lasting_calls = forks, 0
+        self._models: dict[int, Any] = {}
         self._processes = ScriptProcesses(
             spec, step_timeout, forks=forks, finds_variables=finds_variables
         )
@@ -181,7 +183,11 @@ class Script:
             seed=excitation.seed, variables=variables, plan=plan, excitation=excitation
         )
         trace: Trace = self._processes.ask(request)
-        return trace
+        # Meshes make a model large, so traces share one unless theirs differ.
+        saved = np.zeros(mujoco.mj_sizeModel(trace.model), np.uint8)
+        mujoco.mj_saveModel(trace.model, None, saved)
+        model = self._models.setdefault(xxhash.xxh3_64_intdigest(saved.data), trace.model)
+        return replace(trace, model=model)
 
     def _is_duration(self, way_out: LoopExit, calls: int) -> bool:
         """Whether an exit reads like a duration, and ends runs that differ at the same step."""
