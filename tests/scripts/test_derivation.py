@@ -177,6 +177,12 @@ def test_what_a_calm_run_hides_fails_the_proof(init, lines, word):
     assert word in result.reason
 
 
+@pytest.mark.slow
+def test_a_safety_stop_that_ends_the_script_is_left_unconfirmed(init):
+    result, file = init(act="target = home + 0.5 * action\n    if gravity[2] > -0.97: break")
+    assert (result.adapter, list(file["unconfirmed"])) == ("declared", ["endings"])
+
+
 def test_a_script_runs_only_when_it_is_trusted(tmp_path):
     (script := tmp_path / "sim.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(SetupError, match="--trust-code"):

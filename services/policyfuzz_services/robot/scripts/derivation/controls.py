@@ -58,6 +58,7 @@ class ControlFit:
         self.servos = fit_servos(traces, scene)
         self._actions = np.concatenate([trace.actions for trace in traces]).astype(np.float64)
         self._qpos = np.concatenate([trace.at_calls["qpos"] for trace in traces])
+        self._first_qpos = traces[0].before_substeps["qpos"][0]
         self._is_first = np.concatenate([np.arange(len(t.actions)) == 0 for t in traces])
         servos = self.servos.servos
         self._held = [s for s in servos if agree(s.targets, np.nanmedian(s.targets)).mean() > 0.9]
@@ -69,7 +70,7 @@ class ControlFit:
 
     def keys(self, seen_pose: Mapping[str, float] = {}) -> dict[str, Any]:
         """Returns the robot's keys. `seen_pose` has the angles that the observation subtracts."""
-        drives, first = self._drives, self._qpos[0, self._model.jnt_qposadr]
+        drives, first = self._drives, self._first_qpos[self._model.jnt_qposadr]
         started = [shortest(first[d.servo.joint]) if d.servo.kp else 0.0 for d in drives]
         usual = np.where(
             [d.term == "position" for d in drives], [d.offset for d in drives], started

@@ -102,7 +102,7 @@ def _trace_run(script: Script, excitation: Excitation) -> Run | None:
     stop, calls = "", excitation.calls
     while calls >= _FEWEST_CALLS:
         try:
-            (trace,) = script.trace([replace(excitation, calls=calls)])
+            (trace,) = script.trace([replace(excitation, calls=calls)], ignores_stops=False)
             break
         except ScriptEndedError as error:
             stop, calls = str(error), min(error.calls, calls) - 1

@@ -81,14 +81,22 @@ class Script:
         return self.trace([Excitation(calls=_OUTLINE_CALLS)])[0]
 
     def trace(
-        self, excitations: Sequence[Excitation], command: Sequence[str] | None = None
+        self,
+        excitations: Sequence[Excitation],
+        command: Sequence[str] | None = None,
+        *,
+        ignores_stops: bool = True,
     ) -> list[Trace]:
         """Returns a trace of one run for each excitation.
 
-        `command` names watched variables that take the place of the spec's.
+        `command` names watched variables that take the place of the spec's. With `ignores_stops`,
+        the main loop goes on past a safety stop.
         """
         variables = self._variables if command is None else speeds_by_variable(command)
-        return [self._trace(excitation, variables) for excitation in excitations]
+        return [
+            self._trace(excitation, variables, ignores_stops=ignores_stops)
+            for excitation in excitations
+        ]
 
     def ensure_duration(self, calls: int) -> None:
         """Sees to it that live episodes can take this many policy steps, by trying one.

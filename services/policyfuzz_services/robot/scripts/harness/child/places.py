@@ -52,7 +52,8 @@ def explain_exception(subject: str, error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name:
         return (
             f"{subject} imports {error.name}{place}, which is not installed. Install it; or, if "
-            f"the simulation does not need it, list it under unneeded_modules."
+            f"the simulation does not need it, list it under unneeded_modules, as init does with "
+            f"--unneeded {error.name.partition('.')[0]}."
         )
     # TorchScript puts the cause after a long traceback of its own.
     lines = str(error).strip().splitlines()
