@@ -21,6 +21,7 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.fuzzer.registry import strategies
 from policyfuzz_services.fuzzer.strategies.screening import ScreeningSettings
 from policyfuzz_services.jobs.registry import JOBS
+from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.spec import RobotSpec, StartPose
 from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
 from policyfuzz_services.robot.terms.registry import OBSERVATIONS
@@ -44,6 +45,7 @@ _SECTIONS = {
     "`robot.motion`": MotionSpec,
     "A term of `robot.actions`": ActionTerm,
     "A group of `robot.observation_groups`": ObservationGroup,
+    "`env.script`": ScriptSpec,
     "`env.arguments` of `carla`": CarlaArguments,
 }
 _LIMITS = {

@@ -95,6 +95,7 @@ class Server(_Server):
         observation_names: Sequence[str] | None = None,
         step_seconds: float | str | None = None,
         robot: Mapping[str, Any] | None = None,
+        script: Mapping[str, Any] | None = None,
         horizon_seconds: float | str | None = None,
     ) -> list[Finding]:
         """Examines a set-up on the server, and returns the findings, as `policyfuzz.check` does
@@ -143,6 +144,7 @@ class Server(_Server):
         observation_names: Sequence[str] | None = None,
         step_seconds: float | str | None = None,
         robot: Mapping[str, Any] | None = None,
+        script: Mapping[str, Any] | None = None,
         horizon_seconds: float | str | None = None,
     ) -> Summary:
         """Uploads the policies and starts a campaign; the options are those of `policyfuzz.run`."""
@@ -150,6 +152,10 @@ class Server(_Server):
 def check(
     file: Path | str | None = None,
     *,
+    against: Path | str | None = None,
+    args: Sequence[str] = (),
+    command: str | Sequence[str] = (),
+    unneeded: str | Sequence[str] = (),
     trust_code: bool = False,
     progress: Callable[[str], None] | None = None,
     statistics: Path | str | bool | None = None,
@@ -189,11 +195,17 @@ def check(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> list[Finding]:
     """Examines the set-up that `run` would get, and returns what passed and what did not.
 
     Args:
+        against: A sim2sim script, or a deployment's log as an `.npz` or a CSV. The file's robot
+            and agent are then compared with that instead, and each difference is a finding.
+        args: The script's command-line arguments. It is run from the current directory.
+        command: The script's variable that holds the speed command, or one for each speed.
+        unneeded: Modules that the script imports but does not need.
         progress: Called with the name of each check as it begins.
     """
 
@@ -241,6 +253,7 @@ def compare(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Ranking:
     """Rank checkpoints by their failures on the same cases.
@@ -299,6 +312,7 @@ def envelope(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Envelope:
     """Find how much of each disturbance an agent tolerates.
@@ -363,6 +377,7 @@ def estimate(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Estimate:
     """Measure how often an agent fails, with a 95% interval.
@@ -418,14 +433,27 @@ def init(
     agent: Path | str | None = None,
     scene: Path | str | None = None,
     motion: Path | str | None = None,
+    args: Sequence[str] = (),
+    command: str | Sequence[str] = (),
+    unneeded: str | Sequence[str] = (),
+    keep_script: bool = False,
+    trust_code: bool = False,
+    progress: Callable[[str], None] | None = None,
 ) -> InitResult:
-    """Writes a campaign file with mild disturbances. It runs no code that `source` holds or names.
+    """Writes a campaign file with mild disturbances. Of all sources, it runs only a script.
 
     Args:
-        source: An environment id, an RL Zoo or Hub folder, or a robot's deployment file or policy.
+        source: An environment id, an RL Zoo or Hub folder, a robot's deployment file or policy,
+            or a sim2sim script, which is run from the current directory.
         agent: The policy, where `source` names none or another.
         scene: The same for a robot's MJCF or URDF file.
         motion: The same for the motion that a tracking policy follows.
+        args: The script's command-line arguments.
+        command: The script's variable that holds the speed command, or one for each speed.
+        unneeded: Modules that the script imports but does not need.
+        keep_script: Has the file run the script itself, and derives no adapter.
+        trust_code: Lets the script run.
+        progress: Called with the name of each step of deriving an adapter.
     """
 
 def regress(
@@ -655,6 +683,7 @@ def run(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Campaign:
     """Runs a campaign in this process and its workers.
@@ -720,6 +749,7 @@ def signoff(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Signoff:
     """Run a campaign, its triage, the envelope and the estimate, and write one report.
@@ -786,6 +816,7 @@ def study(
     observation_names: Sequence[str] | None = None,
     step_seconds: float | str | None = None,
     robot: Mapping[str, Any] | None = None,
+    script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
 ) -> Report:
     """Compare strategies under one budget, and write the report.
