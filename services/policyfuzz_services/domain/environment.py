@@ -22,6 +22,9 @@ from policyfuzz_services.domain.spaces import Spaces
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
 
+VERDICT_EXTRAS = ("weak_verdict", "validator_")
+"""How the names begin of the extras that come with a verdict."""
+
 
 class RobotInfo(Model):
     """How a robot's policy is connected to its scene. environment.proto specifies each field."""

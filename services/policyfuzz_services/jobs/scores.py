@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from policyfuzz_services.campaign.cautions import SetupCautions, count_evidence
 from policyfuzz_services.domain.batches import Array, Arrays, Batch
-from policyfuzz_services.domain.environment import EnvironmentInfo
+from policyfuzz_services.domain.environment import VERDICT_EXTRAS, EnvironmentInfo
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN, failure_masks, named_margins
 from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.notices.notice import Notice
@@ -61,10 +61,12 @@ class ScoredCases(Scores):
         # The hash leaves out the crash rule's margin, which a campaign does not store.
         _, *requirement_margins = margins.values()
         figures = np.column_stack([results.returns, results.outcomes, *requirement_margins])
+        # Only a campaign's tests have verdicts, and they are joined with other cases.
+        extras = {k: v for k, v in results.extras.items() if not k.startswith(VERDICT_EXTRAS)}
         return cls(
             cases=cases,
             steps=results.steps,
-            extras=results.extras,
+            extras=extras,
             complete=results.complete,
             returns=results.returns,
             margins=np.column_stack(list(margins.values())),

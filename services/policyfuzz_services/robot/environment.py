@@ -218,10 +218,9 @@ class RobotEnvironment(Environment):
             state_high=[np.inf] * len(names),
             descriptor_size=2 * len(names),
             extras=extra_names(setup),
-            parallel_episodes=256,
+            parallel_episodes=max(256, setup.task.efficient_batch_size),
             nominal_rate=10_000 / setup.horizon,
-            # Physics clears the caches, so the Python of each tick costs as much as ten robots.
-            efficient_batch_size=192,
+            efficient_batch_size=setup.task.efficient_batch_size,
             step_cost=_SECONDS_PER_JOINT * len(robot.joints) * robot.decimation,
             independent_episodes=True,
             state_names=names,

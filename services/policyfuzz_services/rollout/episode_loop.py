@@ -15,6 +15,8 @@ from policyfuzz_services.domain.services import Agent, EnvironmentPolicy, Policy
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.rollout.pipeline import start_episodes
 
+_WIDE_ROW_BYTES = 100
+
 
 def run_episodes(environment: Environment, agent: Agent, rollout: Rollout) -> Task[Results]:
     """Runs a rollout's policy on its cases side by side, and returns their results.
@@ -100,20 +102,33 @@ class _TrajectoryRecorder:
         rows = np.concatenate(self._rows)
         lengths = np.bincount(rows, minlength=self._count)
         ticks = np.repeat(np.arange(len(self._rows)), [len(live) for live in self._rows])
+        places = (np.cumsum(lengths) - lengths)[rows] + ticks
         order = np.empty_like(rows)
-        order[(np.cumsum(lengths) - lengths)[rows] + ticks] = np.arange(len(rows))
+        order[places] = np.arange(len(rows))
         states = self._seen if as_seen and self._seen else self._states
         return Trajectories(
             lengths=lengths,
-            states=np.concatenate(states).take(order, axis=0),
-            actions=np.concatenate(self._actions).take(order, axis=0),
-            rewards=np.concatenate(self._rewards).take(order),
+            states=_sort_rows(states, places, order),
+            actions=_sort_rows(self._actions, places, order),
+            rewards=_sort_rows(self._rewards, places, order),
         )
 
     def _flatten_observations(self, step: Step) -> Array:
         """Returns a step's observations as one float32 row for each episode."""
         parts = [step.observations[s.name].reshape(-1, s.size) for s in self._spaces.observations]
         return np.concatenate(parts, axis=1).astype(np.float32)
+
+
+def _sort_rows(ticks: list[Array], places: Array, order: Array) -> Array:
+    """Returns the rows of all ticks, each at its index in `places`, whose inverse is `order`."""
+    if ticks[-1][:1].nbytes < _WIDE_ROW_BYTES:
+        return np.concatenate(ticks).take(order, axis=0)
+    # For wide rows a second copy of them all would cost more than a loop over the ticks.
+    result, first = np.empty((len(places), *ticks[0].shape[1:]), np.result_type(*ticks[:2])), 0
+    for rows in ticks:
+        result[places[first : first + len(rows)]] = rows
+        first += len(rows)
+    return result
 
 
 def _build_results(

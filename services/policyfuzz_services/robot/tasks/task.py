@@ -25,6 +25,8 @@ class Task:
 
     default_seconds = 6.0
     """The length of an episode, unless the spec states a horizon."""
+    efficient_batch_size = 192
+    """Physics clears the caches, so the Python of each tick costs as much as ten robots."""
     needs_ground = True
     starts_moving = False
     """Whether an episode begins amid a movement, so that delayed servos hold the start's angles."""

@@ -39,6 +39,8 @@ class Tracking(Task):
     """The robot starts in a frame of a motion, and follows it until the motion or the time ends."""
 
     extra_names = ("start_frame",)
+    # Its episodes end at many different steps, and the requirements are judged once for each.
+    efficient_batch_size = 384
 
     def __init__(self, spec: RobotSpec, robot: RobotModel, motion: bytes | None) -> None:
         super().__init__(spec, robot, motion)
@@ -80,8 +82,10 @@ class Tracking(Task):
 
     def frames(self, state: RobotState) -> Array:
         """Returns the frame of the motion at which each episode is."""
-        starts = state.batch.amounts[START_FRAME][state.rows].astype(np.int64)
-        return np.asarray(np.minimum(starts + state.steps, self.motion_steps))
+        if "motion frames" not in state.values:
+            starts = state.batch.amounts[START_FRAME][state.rows].astype(np.int64)
+            state.values["motion frames"] = np.minimum(starts + state.steps, self.motion_steps)
+        return state.values["motion frames"]
 
     def frames_ahead(self, state: RobotState, ahead: Sequence[int]) -> Array:
         """Returns the frames so many steps after each episode's, within the motion, as columns."""

@@ -130,8 +130,10 @@ def limb_height_error(state: RobotState) -> Array:
 @signal
 def joint_error(state: RobotState) -> Array:
     """The root mean square of the driven joints' distances from the reference's angles, in rad."""
-    errors = state.joint_angles - motion_joint_angles.function(state)
-    return np.asarray(rotations.norms(errors) / np.sqrt(errors.shape[1]))
+    if "joint error" not in state.values:
+        errors = state.joint_angles - motion_joint_angles.function(state)
+        state.values["joint error"] = rotations.norms(errors) / np.sqrt(errors.shape[1])
+    return state.values["joint error"]
 
 
 def uprightness(quaternions: Array) -> Array:
