@@ -152,6 +152,9 @@ def _requirement_panels(
         title = f"{name} ({'broken' if margin < 0 else 'met'}{amount}): {formula.text}"
         nodes = [node for _, node in requirements.nodes([formula])]
         comparisons = [node for node in nodes if node.operator in syntax.COMPARISONS]
+        # A comparison within another serves there as a number, and is no limit.
+        inner = {part for node in comparisons for side in node.arguments for part in side.walk()}
+        comparisons = [node for node in comparisons if node not in inner]
         compared = [(node.arguments, float(formulas.margin(node).min())) for node in comparisons]
         read = tuple(node for node in nodes if node.path)[: len(_LINE_COLOURS)]
         for sides, least in compared or [(read, margin)]:

@@ -71,7 +71,7 @@ class Actions:
             # One number would leave out the joints whose targets are torques.
             "kd": kd if "torque" in kinds else collapse_if_equal(kd),
             "held_joints": self._held_joints(),
-            "actions": deployment_file.action_terms(kinds, names),
+            "actions": deployment_file.action_terms(kinds, list(map(str, names))),
             "action_scale": collapse_if_equal(scales),
             "action_offset": None if offsets == usual else collapse_if_equal(offsets),
             "target_clip": deployment_file.target_clip(clips),
@@ -92,7 +92,7 @@ class Actions:
         scales = broadcast(action.scale or [1], len(ids), f"{place}.scale", "joints")
         unclipped = [[-math.inf, math.inf]]
         clips = broadcast(action.clip or unclipped, len(ids), f"{place}.clip", "joints")
-        rows = []
+        rows: list[tuple[str, float, float, float, list[float]]] = []
         for index, scale, offset, clip in zip(
             ids, scales, self._offsets(name, action, kind, ids), clips, strict=True
         ):

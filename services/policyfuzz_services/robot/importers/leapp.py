@@ -169,7 +169,8 @@ class Leapp(deployment_file.Deployment):
         fed_back = [key for key in dict.fromkeys(export.feedback.values()) if "last_action" in key]
         targets, actions = (
             np.array(
-                [np.hstack([step[key].ravel() for key in keys] or [0]) for step in steps], float
+                [np.hstack([step[key].ravel() for key in keys] or [np.zeros(1)]) for step in steps],
+                np.float64,
             )
             for keys in (export.targets, fed_back)
         )

@@ -49,7 +49,7 @@ class _Robot(DeploymentSection):
     """The keys of a `base.yaml`, each of which a `config.yaml` may replace."""
 
     # In earlier versions, these lead from the joints that a file names to the hardware's motors.
-    IRRELEVANT = ("command_mapping", "state_mapping")
+    IRRELEVANT: ClassVar[tuple[str, ...]] = ("command_mapping", "state_mapping")
 
     dt: Positive | None = None
     decimation: Count | None = None
@@ -88,7 +88,7 @@ class _Keys(_Robot):
     """The keys of a `config.yaml`."""
 
     # The terms decide the size, which is compared with the policy's input.
-    IRRELEVANT = (*_Robot.IRRELEVANT, "num_observations")
+    IRRELEVANT: ClassVar[tuple[str, ...]] = (*_Robot.IRRELEVANT, "num_observations")
 
     model_name: str
     observations: list[str] = Field(min_length=1)
@@ -280,7 +280,10 @@ class RlSar(deployment_file.Deployment):
                 "The policy sees the true linear velocity. rl_sar's own controllers estimate none, "
                 "and show 0; if yours does too, replace that term by [0, 0, 0]."
             )
-        keys = {"joint_positions": {"zeroed": wheels}, "motion_phase": {"ahead": 1}}
+        keys: dict[str, dict[str, Any]] = {
+            "joint_positions": {"zeroed": wheels},
+            "motion_phase": {"ahead": 1},
+        }
         scale = getattr(self._keys, scale_key) if scale_key else None
         return [observation_term(kind, scale, **keys.get(kind, {})) for kind in kinds]
 

@@ -82,7 +82,7 @@ def stack_differences(own: Stack, theirs: Stack, key: str, where: str) -> Iterat
     if theirs.length > own.length == 1:
         frames[1] += f" ({theirs.order}, {theirs.layout})"
     for noun, name, file, script, differs in (
-        ("length", "history", *frames, own.length != theirs.length),
+        ("length", "history", frames[0], frames[1], own.length != theirs.length),
         ("order", "history_order", own.order, theirs.order, both and own.order != theirs.order),
         ("layout", "history", own.layout, theirs.layout, both and own.layout != theirs.layout),
     ):

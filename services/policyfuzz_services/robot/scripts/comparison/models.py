@@ -1,6 +1,6 @@
 """Compares the MuJoCo model of a campaign file with that of a script, part by part."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import mujoco
@@ -70,7 +70,7 @@ def skeleton_difference(own: Any, theirs: Any) -> Difference | None:
     ]
     if not any(only):
         texts[1] += " in another order, or of other kinds"
-    return _difference("the scene's joints", _SCENE, *texts, [*only[0], *only[1]])
+    return _difference("the scene's joints", _SCENE, texts, [*only[0], *only[1]])
 
 
 def model_differences(own: Any, theirs: Any) -> Iterator[Difference]:
@@ -81,8 +81,10 @@ def model_differences(own: Any, theirs: Any) -> Iterator[Difference]:
     yield from _field_differences(
         own, theirs, _DOF_FIELDS, [names[joint] for joint in own.dof_jntid], dofs, dofs
     )
-    for noun, values in (("range", _joint_ranges), ("stiffness", lambda m: m.jnt_stiffness)):
-        yield from _value_difference(noun, _SCENE, names, values(own), values(theirs))
+    yield from _value_difference("range", _SCENE, names, _joint_ranges(own), _joint_ranges(theirs))
+    yield from _value_difference(
+        "stiffness", _SCENE, names, own.jnt_stiffness, theirs.jnt_stiffness
+    )
     bodies = [_moving_bodies(model) for model in (own, theirs)]
     if unmatched := _unmatched("bodies", *bodies):
         yield unmatched
@@ -104,7 +106,7 @@ def model_differences(own: Any, theirs: Any) -> Iterator[Difference]:
         values = [getattr(model, field) for model in (own, theirs)]
         if values[0].shape != values[1].shape or not _are_close(*values).all():
             texts = [f"{len(rows)} with {format_numbers(rows)}" for rows in values]
-            yield _difference(f"the {noun}", _SCENE, *texts)
+            yield _difference(f"the {noun}", _SCENE, texts)
 
 
 def _option_differences(own: Any, theirs: Any) -> Iterator[Difference]:
@@ -112,11 +114,11 @@ def _option_differences(own: Any, theirs: Any) -> Iterator[Difference]:
     for field, (kinds, subject, key) in _CHOICES.items():
         names = [kinds(getattr(o, field)).name.partition("_")[2].lower() for o in (own, theirs)]
         if names[0] != names[1]:
-            yield _difference(subject, key, *names)
+            yield _difference(subject, key, names)
     for field, (subject, key) in _OPTIONS.items():
         values = [getattr(options, field) for options in (own, theirs)]
         if not _are_close(*values).all():
-            yield _difference(subject, key, *map(format_numbers, values))
+            yield _difference(subject, key, map(format_numbers, values))
     for field, bits in (
         ("disableflags", mujoco.mjtDisableBit),
         ("enableflags", mujoco.mjtEnableBit),
@@ -126,7 +128,7 @@ def _option_differences(own: Any, theirs: Any) -> Iterator[Difference]:
             flag = name.partition("_")[2]
             if flag and flag not in _OWN_FLAGS and is_set[0] != is_set[1]:
                 states = ["on" if has == (field == "enableflags") else "off" for has in is_set]
-                yield _difference(f"MuJoCo's flag {flag.lower()}", _SCENE, *states)
+                yield _difference(f"MuJoCo's flag {flag.lower()}", _SCENE, states)
 
 
 def _field_differences(
@@ -162,7 +164,7 @@ def _value_difference(
         texts = [format_numbers(values[rows[0]]) for values in (own, theirs)]
         if differing[1:]:
             texts[0] += f" for {differing[0]}"
-        yield _difference(f"the {noun} of {format_names(differing)}", key, *texts, differing)
+        yield _difference(f"the {noun} of {format_names(differing)}", key, texts, differing)
 
 
 def _unmatched(noun: str, own: dict[str, int], theirs: dict[str, int]) -> Difference | None:
@@ -174,7 +176,7 @@ def _unmatched(noun: str, own: dict[str, int], theirs: dict[str, int]) -> Differ
         f"{len(parts)}" + (f" with {format_names(extra)}" if extra else "")
         for parts, extra in zip((own, theirs), only, strict=True)
     ]
-    return _difference(f"the {noun}", _SCENE, *texts, [*only[0], *only[1]])
+    return _difference(f"the {noun}", _SCENE, texts, [*only[0], *only[1]])
 
 
 def _joint_names(model: Any) -> list[str]:
@@ -220,8 +222,8 @@ def _are_close(own: Any, theirs: Any) -> Array:
 
 
 def _difference(
-    subject: str, key: str, file: str, script: str, names: list[str] | None = None
+    subject: str, key: str, texts: Iterable[str], names: list[str] | None = None
 ) -> Difference:
-    """Returns a difference in the robot's key `key`."""
-    key = f"env.robot.{key}"
+    """Returns a difference in the robot's `key`. `texts` are the file's value and the script's."""
+    key, (file, script) = f"env.robot.{key}", texts
     return Difference(subject=subject, key=key, file=file, script=script, names=names or [])
