@@ -185,7 +185,7 @@ class ControlComparison:
         bounds = [_target_bounds(setup, names) for setup in (own, theirs)]
         # A torque limit hides some bounds, so only the torques tell whether the file's would do.
         if self._mismatch(self._build(theirs.spec.replace(target_clip=bounds[0].tolist()))):
-            rows = np.flatnonzero(~np.isclose(*bounds, atol=1e-5).all(axis=1))
+            rows = np.flatnonzero(~np.isclose(bounds[0], bounds[1], atol=1e-5).all(axis=1))
             chosen = [names[row] for row in rows]
             if chosen:
                 yield Difference(
@@ -229,5 +229,5 @@ def _count_mistakes(setup: RobotSetup, theirs: Law) -> int:
 def _target_bounds(setup: RobotSetup, names: list[str]) -> Array:
     """Returns the lowest and the highest target of each of the named joints, as rows."""
     robot = setup.robot
-    bounds = np.array(robot.actions.bounds or [[-UNBOUNDED], [UNBOUNDED]]).T
+    bounds = np.array(robot.actions.bounds or [np.array([-UNBOUNDED]), np.array([UNBOUNDED])]).T
     return np.broadcast_to(bounds, (len(names), 2))[[robot.names.index(name) for name in names]]

@@ -1,10 +1,11 @@
 """Compares each of the policy's inputs, as a campaign file declares it, with the recorded one."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +54,13 @@ class ObservationComparison:
             # The agent joins the groups into one input.
             bounds = (whole.start + np.cumsum([0, *sizes.values()])).tolist()
             left = [replace(whole, start=a, stop=b) for a, b in pairwise(bounds)]
-        for is_match in (
+        rules: tuple[Callable[[str, Any], bool], ...] = (
             lambda name, stretch: stretch.input == name and _width(stretch) == sizes[name],
             lambda name, stretch: _width(stretch) == sizes[name],
             lambda name, stretch: stretch.input == name,
             lambda name, stretch: name != TIME_INPUT,
-        ):
+        )
+        for is_match in rules:
             for name in [name for name in sizes if name not in self.stretches]:
                 if stretch := next((s for s in left if is_match(name, s)), None):
                     self.stretches[name] = stretch

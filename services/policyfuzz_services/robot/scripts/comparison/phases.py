@@ -123,8 +123,8 @@ def _shift_differences(
         )
         # A log may begin at any moment of the gait.
         if abs(shifts[0]) > same and not is_log:
-            texts = map(format_numbers, (offsets, ((offsets + shifts[0]) % 1).round(4)))
-            found.append(differ("start", "offsets", *texts, abs(shifts[0]) <= harmless_share))
+            file, script = map(format_numbers, (offsets, ((offsets + shifts[0]) % 1).round(4)))
+            found.append(differ("start", "offsets", file, script, abs(shifts[0]) <= harmless_share))
         return found
     expected = (np.array([[0.25 * (wave == "cos")] for wave in stated]) + offsets).ravel()
     shares = shares + (expected[0] - shares[0]) * is_log

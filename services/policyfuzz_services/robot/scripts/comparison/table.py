@@ -109,7 +109,7 @@ class Table:
             values = replace(values, rounding=2 * np.quantile(errors, 0.98, axis=(0, 1)))
         if self._guessed:
             is_known = np.isclose(read(self._guessed), numbers, atol=1e-7).all(axis=0)
-            values = replace(values, is_known=is_known)
+            values = replace(values, is_known=np.asarray(is_known))
         if term.term == "joint_torques" and self.recording.is_log:
             values = replace(values, is_known=np.zeros(values.width, bool))
         if term.term == "command" and (names := term.parameters.get("names")):

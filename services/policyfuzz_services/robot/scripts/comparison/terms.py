@@ -103,7 +103,7 @@ class TermCheck:
     def _finished(self, numbers: Array, scales: Array | None = None) -> Array:
         """Returns a term's values with the file's clips, and with its scale or another."""
         for _, bounds in self._clips():
-            numbers = numbers.clip(*bounds)
+            numbers = numbers.clip(bounds[0], bounds[1])
         scaled = numbers * (self._scales if scales is None else scales)
         return np.asarray(scaled.clip(*(self._table.setup.spec.clip or _UNBOUNDED)))
 
@@ -117,11 +117,13 @@ class TermCheck:
             stale = self._differ("age", "stale", _AGES[term.stale], _AGES[not term.stale], True)
             readings.append((stale, term.replace(stale=not term.stale), False))
         for age in filter(lambda age: age >= 0, (term.age + 1, term.age - 1)):
-            texts = (
+            file, script = (
                 f"{steps} policy steps".replace("1 policy steps", "1 policy step")
                 for steps in (term.age, age)
             )
-            readings.append((self._differ("age", "age", *texts), term.replace(age=age), False))
+            readings.append(
+                (self._differ("age", "age", file, script), term.replace(age=age), False)
+            )
         if table.recording.is_log and term.term not in ("command", "last_action", "phase"):
             readings.append((Gap(f"the term {term.label}", _ONLY_CLOSE), term, True))
         for difference, changed, is_loose in readings:
@@ -198,8 +200,8 @@ class TermCheck:
             zeroed = [name for name, is_so in zip(self.elements, differs, strict=True) if is_so]
             return self._differ("zeroed joints", "zeroed", "none", format_list(zeroed))
         noun = "sign" if np.array_equal(np.abs(scales), np.abs(self._scales)) else "scale"
-        texts = map(format_numbers, (self._scales, scales))
-        return self._differ(noun, "scale", *texts, is_only_rounded(self._scales, scales))
+        file, script = map(format_numbers, (self._scales, scales))
+        return self._differ(noun, "scale", file, script, is_only_rounded(self._scales, scales))
 
     def _poses(self, order: list[int], offsets: Array) -> tuple[list[str], Array, Array]:
         """Returns the joints of the columns, with their default angles in the file and as shown."""
