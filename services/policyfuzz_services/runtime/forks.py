@@ -19,6 +19,7 @@ import psutil
 from policyfuzz_services.domain.errors import InfrastructureError
 
 CAN_FORK = sys.platform != "win32"
+_NO_FORK = "Windows cannot fork a process."
 
 
 class Link:
@@ -63,7 +64,8 @@ class Fork(Link):
 
     def kill(self) -> None:
         """Kills the copy with the processes that it has started, and closes the link."""
-        assert sys.platform != "win32"
+        if sys.platform == "win32":
+            raise NotImplementedError(_NO_FORK)
         pid = self._process.pid
         if self._process.is_running() or not psutil.pid_exists(pid):
             with suppress(OSError):
@@ -74,9 +76,13 @@ class Fork(Link):
 class ForkListener:
     """The socket to which the copies connect."""
 
+    address: str
+    _socket: socket.socket
+
     def __init__(self, folder: Path) -> None:
         """Listens in `folder`, which only this user may enter, since messages are pickles."""
-        assert sys.platform != "win32"
+        if sys.platform == "win32":
+            raise NotImplementedError(_NO_FORK)
         self.address = str(folder / "s")
         self._socket = socket.socket(socket.AF_UNIX)
         try:
@@ -110,7 +116,8 @@ class Forker:
 
     def fork(self) -> Link | None:
         """Returns the link to the listener in the copy, and None in this process."""
-        assert sys.platform != "win32"
+        if sys.platform == "win32":
+            raise NotImplementedError(_NO_FORK)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
@@ -132,7 +139,8 @@ class Forker:
 
 def _reopen(descriptor: int, path: str) -> None:
     """Gives this process its own position in an open file, and discards what it adds to a log."""
-    assert sys.platform != "win32"
+    if sys.platform == "win32":
+        raise NotImplementedError(_NO_FORK)
     import fcntl
 
     mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
