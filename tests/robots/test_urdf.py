@@ -135,6 +135,13 @@ def test_links_have_only_the_mass_that_the_urdf_states(load):
     assert codes(load(urdf(base=inertial(5, 1, 2)), armature=0)) == {"inertia-repaired"}
 
 
+@pytest.mark.parametrize("mass", [1, 0.01])
+def test_a_large_impossible_inertia_blocks_the_gate_even_on_a_light_link(load, mass):
+    scene = load(urdf(limb("arm", "leg", link=inertial(mass, 1, 2))), armature=0)
+    severities = {notice.code: notice.severity for notice in scene.notices}
+    assert severities["inertia-repaired"] == "blocks-gate"
+
+
 def test_a_mimic_joint_follows_and_has_no_motor(load):
     follower = limb("toe", at="1 0 0", joint='<mimic joint="leg_joint" multiplier="2"/>')
     scene = load(urdf(follower), task="manipulation")

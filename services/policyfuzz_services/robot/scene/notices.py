@@ -48,10 +48,10 @@ MASS_GUESSED = NoticeKind(
 )
 INERTIA_REPAIRED = NoticeKind(
     "inertia-repaired",
-    "caution",
+    "blocks-gate",
     "A URDF gives a link an inertia that no body can have",
     "No real body has the inertia that the URDF gives {links}. It was changed to a possible one.",
-    "Check the <inertia> of those links.",
+    "Correct the <inertia> of those links.",
 )
 URDF_CONSTRAINTS_UNREAD = NoticeKind(
     "urdf-constraints-unread",

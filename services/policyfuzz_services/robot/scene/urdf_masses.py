@@ -20,9 +20,11 @@ def settle_masses(spec: Any) -> list[Notice]:
     if guessed := [body.name for body in bodies if body.joints and not _settle_mass(body)]:
         notices.append(MASS_GUESSED(links=first_few(guessed)))
     repaired = [body for body in bodies if _repair_inertia(body)]
-    negligible = _NEGLIGIBLE_SHARE * sum(body.mass for body in bodies)
-    if heavy := [body.name for body in repaired if body.mass > negligible]:
-        notices.append(INERTIA_REPAIRED(links=first_few(heavy)))
+    least_mass = _NEGLIGIBLE_SHARE * sum(body.mass for body in bodies)
+    # A slip in one number can give a light link a large inertia.
+    least_inertia = _NEGLIGIBLE_SHARE * sum(map(_moment_sum, bodies))
+    if large := [b.name for b in repaired if b.mass > least_mass or _moment_sum(b) > least_inertia]:
+        notices.append(INERTIA_REPAIRED(links=first_few(large)))
     return notices
 
 
@@ -43,6 +45,12 @@ def _settle_mass(link: Any) -> bool:
     else:
         link.explicitinertial, link.ipos, link.mass = True, [0, 0, 0], _DUMMY_MASS
     return True
+
+
+def _moment_sum(body: Any) -> float:
+    """Returns the sum of a body's principal moments of inertia."""
+    moments = body.inertia if np.isnan(body.fullinertia[0]) else body.fullinertia[:3]
+    return float(moments.sum())
 
 
 def _repair_inertia(body: Any) -> bool:
