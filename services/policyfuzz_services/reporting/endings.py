@@ -79,7 +79,7 @@ class CrashWords:
     """The words for a crash rule, which results know only as the check "crash rule"."""
 
     endings: Sequence[str] | None
-    """As `known_endings` returns them. With none, there is no crash rule."""
+    """The names of the rule's endings; empty if there is no rule, and None if they are unknown."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "CrashWords":

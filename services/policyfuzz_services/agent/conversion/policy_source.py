@@ -58,9 +58,9 @@ class EncoderSource(_NamedFile):
     inputs: Inputs = omitted_unless_set({})
     """What feeds it, like the actor's `inputs`."""
     output: int | str | None = None
-    """The name or position of its output, if it has several."""
+    """The name or position of the encoder's output, if it has several."""
     onnx: Ports | None = None
-    """Its recurrent `state` and `constants`, like the actor's."""
+    """The encoder's recurrent `state` and `constants`, with the keys of a policy's `onnx`."""
 
 
 class PolicySource(_NamedFile):

@@ -31,7 +31,7 @@ class Scene:
     added_actuators: int
     """How many motors were added beside actuators of the file. Only a name selects those."""
     open_options: frozenset[str]
-    """Those of `timestep` and `integrator` that a file with no actuators leaves to MuJoCo."""
+    """The options, of `timestep` and `integrator`, that a scene with no actuators has not set."""
     notices: list[Notice]
     feet: list[int]
     """The bodies that have a contact sensor, in the order of the last sensors."""

@@ -13,13 +13,13 @@ class ScriptSpec(Model):
     file: str
     """The script."""
     args: list[str] = omitted_unless_set([])
-    """Its command-line arguments."""
+    """The script's command-line arguments."""
     folder: str | None = omitted_unless_set(None)
-    """The folder that it is run from, which is on its path; by default the campaign file's."""
+    """The script's working folder, which is on its path; by default the campaign file's."""
     command: Names = omitted_unless_set([])
     """The variable that holds the speed command, such as `cmd` or `self.command`; or one variable
     each for forward, sideways and turn, with `_` for one that it lacks; or `stdin`, if it reads a
     line of three numbers.
     """
     unneeded_modules: Names = omitted_unless_set([])
-    """Modules that it imports but does not need, which are replaced by stand-ins."""
+    """Modules that the script imports but does not need, which are replaced by stand-ins."""
