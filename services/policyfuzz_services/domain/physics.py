@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
@@ -14,6 +17,24 @@ Number: TypeAlias = Any
 Vector: TypeAlias = tuple[Number, Number, Number]
 Only: TypeAlias = Sequence[int | str]
 """The indices and names that a disturbance is limited to. An empty sequence means all."""
+
+
+@dataclass(frozen=True)
+class PerJoint:
+    """An amount that `spread` has made different for each joint."""
+
+    draw: Callable[[int], Array]
+    """Returns the amounts of the first so many joints, with any episodes as a second axis."""
+
+
+Amount: TypeAlias = Number | PerJoint
+
+
+def joint_amounts(amount: Amount, joints: Sequence[int] | Array) -> Array:
+    """Returns the amount of each of these joints, with any episodes as a second axis."""
+    if isinstance(amount, PerJoint):
+        return np.asarray(amount.draw(max(joints, default=0) + 1)[list(joints)])
+    return np.broadcast_to(amount, (len(joints), *np.shape(amount)))
 
 
 class Physics:
@@ -83,7 +104,7 @@ class Physics:
         """Adds to a body's mass or scales it, and shifts its centre."""
         raise _unsupported_error("bodies")
 
-    def scale_motors(self, scale: Number, only: Only) -> None:
+    def scale_motors(self, scale: Amount, only: Only) -> None:
         """Multiplies the forces of the motors, and their limits, by `scale`."""
         raise _unsupported_error("motors")
 
@@ -91,7 +112,7 @@ class Physics:
         """Returns the largest damping of the joints, or of those of `only`."""
         raise _unsupported_error("damping")
 
-    def scale_damping(self, scale: Number, only: Only) -> None:
+    def scale_damping(self, scale: Amount, only: Only) -> None:
         """Multiplies the damping of the joints by `scale`."""
         raise _unsupported_error("damping")
 

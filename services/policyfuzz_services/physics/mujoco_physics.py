@@ -11,7 +11,15 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, describe, suggest
 from policyfuzz_services.domain.formulas.syntax import format_signal_path
-from policyfuzz_services.domain.physics import Number, Only, Physics, Vector, select_indices
+from policyfuzz_services.domain.physics import (
+    Amount,
+    Number,
+    Only,
+    Physics,
+    Vector,
+    joint_amounts,
+    select_indices,
+)
 from policyfuzz_services.physics import mujoco_model
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction, overrides_friction
 
@@ -66,6 +74,10 @@ class MujocoPhysics(Physics, ABC):
     def multiply(self, name: str, index: Any, scale: Number) -> None:
         """Scales the elements of a field at `index`, and saves the old ones."""
         self.change(name, index, lambda old: old * scale)
+
+    def multiply_each(self, name: str, ids: Array, scales: Array) -> None:
+        """Scales some rows of a field, each by its own of the `joint_amounts`."""
+        self.change(name, ids, lambda old: old * for_rows(scales, old))
 
     def refresh_constants(self) -> None:
         """Recomputes the derived constants, now and when this author's changes are restored."""
@@ -161,7 +173,7 @@ class MujocoPhysics(Physics, ABC):
             self.multiply("site_sameframe", layout.site_bodyid == index, ~is_shifted)
         self.refresh_constants()
 
-    def scale_motors(self, scale: Number, only: Only) -> None:
+    def scale_motors(self, scale: Amount, only: Only) -> None:
         """Scales plain motors' gears and servos' gains, with their limits."""
         layout, motors = self.layout, self.motors(only)
         if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
@@ -171,11 +183,14 @@ class MujocoPhysics(Physics, ABC):
         for rotor in ("actuator_armature", "actuator_damping"):
             if hasattr(layout, rotor):
                 is_plain &= getattr(layout, rotor)[motors] == 0
-        self.multiply("actuator_gear", motors[is_plain], scale)
+        scales = joint_amounts(scale, motors)
+        self.multiply_each("actuator_gear", motors[is_plain], scales[is_plain])
         # A servo's gear would also scale the position that it measures.
         for name in ("actuator_gainprm", "actuator_biasprm", "actuator_forcerange"):
-            self.multiply(name, motors[~is_plain], scale)
-        self.multiply("jnt_actfrcrange", mujoco_model.driven_joints(layout, motors), scale)
+            self.multiply_each(name, motors[~is_plain], scales[~is_plain])
+        on_joint = layout.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value
+        joints = mujoco_model.driven_joints(layout, motors)
+        self.multiply_each("jnt_actfrcrange", joints, scales[on_joint])
 
     def motors(self, only: Only) -> Array:
         """Returns the ids of the actuators that `only` selects, by name or as actions."""
@@ -204,12 +219,12 @@ class MujocoPhysics(Physics, ABC):
     def damping(self, only: Only = ()) -> float:
         """Returns the largest coefficient of damping of the selected joints and their actuators."""
         places = self._damping_places(only).items()
-        return max(float(np.abs(self.read(name)[index]).max(initial=0)) for name, index in places)
+        return max(float(np.abs(self.read(name)[ids]).max(initial=0)) for name, (ids, _) in places)
 
-    def scale_damping(self, scale: Number, only: Only) -> None:
+    def scale_damping(self, scale: Amount, only: Only) -> None:
         """Scales the damping of the selected joints and their actuators."""
-        for name, index in self._damping_places(only).items():
-            self.multiply(name, index, scale)
+        for name, (ids, joints) in self._damping_places(only).items():
+            self.multiply_each(name, ids, joint_amounts(scale, joints))
 
     def tilt_gravity(self, angle: float, heading: float) -> None:
         """Rotates gravity, the magnetic field and the wind alike."""
@@ -225,16 +240,19 @@ class MujocoPhysics(Physics, ABC):
         for name in ("opt.gravity", "opt.magnetic", "opt.wind"):
             self.change(name, slice(None), tilt)
 
-    def _damping_places(self, only: Only) -> dict[str, Any]:
-        """Returns the index of the selected joints in each field that damps them."""
+    def _damping_places(self, only: Only) -> dict[str, tuple[Array, Array]]:
+        """Returns the selected joints' rows in each field that damps them, and each row's joint."""
         layout = self.layout
         by_name = mujoco_model.dof_indices_by_joint(layout) if only else {}
-        dofs = select_indices(only, layout.nv, by_name, "joint")
+        dofs = np.array(select_indices(only, layout.nv, by_name, "joint"), int)
         on_joint = layout.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT.value
-        motors = on_joint & np.isin(layout.actuator_trnid[:, 0], layout.dof_jntid[dofs])
+        joints, targets = layout.dof_jntid[dofs], layout.actuator_trnid[:, 0]
+        motors = np.flatnonzero(on_joint & np.isin(targets, joints))
         # An actuator's rotor damps its joint too. Older releases of MuJoCo lack most of these.
-        places: dict[str, Any] = {"dof_damping": dofs, "dof_dampingpoly": dofs}
-        places |= {"actuator_damping": motors, "actuator_dampingpoly": motors}
+        places = dict.fromkeys(("dof_damping", "dof_dampingpoly"), (dofs, joints))
+        places |= dict.fromkeys(
+            ("actuator_damping", "actuator_dampingpoly"), (motors, targets[motors])
+        )
         return {name: index for name, index in places.items() if hasattr(layout, name)}
 
     def _body_id(self, name: str | None) -> int:
@@ -251,6 +269,11 @@ class MujocoPhysics(Physics, ABC):
             )
         problem = "There is no body" if index < 0 else "Nothing can move the body"
         raise SetupError(f"{problem} {name!r:.60}; {suggest(name, movable)}")
+
+
+def for_rows(amounts: Array, rows: Array) -> Array:
+    """Returns `joint_amounts` in a shape that broadcasts over a field's rows, one for each."""
+    return np.expand_dims(amounts, tuple(range(1, 1 + rows.ndim - amounts.ndim)))
 
 
 def slope_axis(heading: float) -> Array:

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.physics import Only, Vector, select_indices
+from policyfuzz_services.domain.physics import (
+    Amount,
+    Only,
+    PerJoint,
+    Vector,
+    joint_amounts,
+    select_indices,
+)
 from policyfuzz_services.physics.attributes import AttributePhysics
 from policyfuzz_services.physics.saving import SavingPhysics
 
@@ -131,13 +138,16 @@ class PlanarPhysics(SavingPhysics, ABC):
         """
         return statistics.median(self._frictions(GROUND))
 
-    def _weaken_joints(self, only: Only, weaken: Callable[[int], None]) -> None:
-        """Calls `weaken` on the walker's selected joints before each step.
+    def _weaken_joints(
+        self, scale: Amount, only: Only, weaken: Callable[[int, float], None]
+    ) -> None:
+        """Calls `weaken` with each of the walker's selected joints and its scale, before each step.
 
         Once would not do, since each action sets the joints' torques anew.
         """
         joints = select_indices(only, len(WALKER_JOINTS), WALKER_JOINTS, "joint")
-        self._before_step[self.author] += [partial(weaken, joint) for joint in joints]
+        for joint, factor in zip(joints, joint_amounts(scale, joints).tolist(), strict=True):
+            self._before_step[self.author].append(partial(weaken, joint, factor))
 
     def _resolve_body(self, name: str | None) -> str:
         """Returns the body's name, or the base's for None, and raises if there is no such body."""
@@ -238,15 +248,15 @@ class WalkerPhysics(Box2DPhysics):
 
     bodies = WALKER_BODIES
 
-    def scale_motors(self, scale: float, only: Only) -> None:
+    def scale_motors(self, scale: Amount, only: Only) -> None:
         """Scales the selected joints' torque limits on each step."""
 
-        def weaken(index: int) -> None:
+        def weaken(index: int, factor: float) -> None:
             """Scales the torque limit of the joint with this index."""
             joint = self.root.joints[index]
-            joint.maxMotorTorque = joint.GetMaxMotorTorque() * scale
+            joint.maxMotorTorque = joint.GetMaxMotorTorque() * factor
 
-        self._weaken_joints(only, weaken)
+        self._weaken_joints(scale, only, weaken)
 
 
 class LanderPhysics(Box2DPhysics):
@@ -254,10 +264,12 @@ class LanderPhysics(Box2DPhysics):
 
     bodies = ("lander", "leg_1", "leg_2")
 
-    def scale_motors(self, scale: float, only: Only) -> None:
+    def scale_motors(self, scale: Amount, only: Only) -> None:
         """Scales the impulses of all the lander's engines together."""
-        if only:
-            raise SetupError("The lander's engines can be scaled only together; leave out `only`.")
+        if only or isinstance(scale, PerJoint):
+            raise SetupError(
+                "The lander's engines can be scaled only together; leave out `only` and `spread`."
+            )
         lander = self.root.lander
         apply_impulse = lander.ApplyLinearImpulse
 

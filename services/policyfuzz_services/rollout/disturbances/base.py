@@ -42,6 +42,8 @@ WINDOW = {
     "at": Parameter(0, least=0, is_time=True, is_circumstance=True),
     "lasts": Parameter(FOREVER, least=0, is_time=True, is_circumstance=True),
 }
+SPREAD = {"spread": Parameter(least=0)}
+"""The parameter of a kind that gives each joint its own value; see `Disturbance.spread_out`."""
 
 
 @dataclass(kw_only=True)
@@ -107,7 +109,8 @@ class Disturbance(Stage):
         """A column over all the episodes for each parameter that is given or has a default."""
         self.given, self.text, self.only = given, text, only
         # By name and not by place or value, so that other disturbances leave its noise as it is.
-        self.noise = EpisodeNoise(splitmix64(context.seeds ^ xxh3_64_intdigest(name.encode())))
+        self._seeds = splitmix64(context.seeds ^ xxh3_64_intdigest(name.encode()))
+        self.noise = EpisodeNoise(self._seeds)
         self.starts = values["at"]
         self.ends = self.starts + values.get("lasts", 1)
         self.is_constant = bool(((self.starts == 0) & (self.ends > context.horizon)).all())
@@ -141,6 +144,18 @@ class Disturbance(Stage):
 
     def try_out(self, row: int, physics: Physics) -> None:
         """Applies the disturbance on trial, at the ends of its ranges, to find errors early."""
+
+    def spread_out(self, parameter: str, count: int) -> Array:
+        """Returns a parameter's value for each of `count` joints, as (episodes, joints).
+
+        Each is uniform within ± `spread` around the episode's value, and cut to the parameter's
+        limits. A joint's draw follows from the seed and its index alone, whatever `count` is.
+        """
+        noise = EpisodeNoise(self._seeds ^ xxh3_64_intdigest(parameter.encode()))
+        offsets = 2 * noise.uniform(np.arange(len(self._seeds)), count) - 1
+        values = self.values[parameter][:, None] + self.values["spread"][:, None] * offsets
+        declared = self.parameters[parameter]
+        return np.asarray(values.clip(declared.least, declared.most))
 
     def active(self, rows: Array, ahead: int = 0) -> Array:
         """Returns a mask of the episodes in which it acts on the coming step, or `ahead` later."""

@@ -11,7 +11,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import SetupError, size_limit_error
 from policyfuzz_services.domain.physics import select_indices
 from policyfuzz_services.domain.spaces import ACTION_MASK, ActionDecoder, TensorSpec
-from policyfuzz_services.rollout.disturbances.base import Disturbance, Parameter
+from policyfuzz_services.rollout.disturbances.base import SPREAD, Disturbance, Parameter
 
 
 class Elements:
@@ -80,6 +80,11 @@ class Elementwise(Disturbance):
     def column(self, parameter: str, rows: Array) -> Array:
         """Returns a parameter's values in the episodes `rows`, as (rows, 1)."""
         return self.values[parameter][rows, None].astype(self.elements.dtype)
+
+    def per_element(self, parameter: str) -> Array:
+        """Returns a parameter's values with their `spread`, as (episodes, selected elements)."""
+        indices = self.elements.indices
+        return self.spread_out(parameter, indices[-1] + 1)[:, indices].astype(self.elements.dtype)
 
     def _select_elements(
         self, specs: Sequence[TensorSpec], groups: Mapping[str, Sequence[int]]
@@ -218,11 +223,16 @@ class ObservationBias(ObservationDisturbance):
 class ActionScale(ActionDisturbance):
     """Multiplies the policy's actions by a constant."""
 
-    parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter(neutral=1)}
+    parameters: ClassVar[Mapping[str, Parameter]] = {"by": Parameter(neutral=1), **SPREAD}
+
+    def prepare(self) -> None:
+        """Draws each element's factor."""
+        super().prepare()
+        self._factors = self.per_element("by")
 
     def disturb(self, rows: Array, values: Array) -> Array:
-        """Returns the values times `by`."""
-        return np.asarray(values * self.column("by", rows))
+        """Returns the values times their factors."""
+        return np.asarray(values * self._factors[rows])
 
 
 class _WithHistory(Elementwise):

@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.physics import Physics, Rows, Vector
-from policyfuzz_services.rollout.disturbances.base import WINDOW, Disturbance, Parameter
+from policyfuzz_services.domain.physics import PerJoint, Physics, Rows, Vector
+from policyfuzz_services.rollout.disturbances.base import SPREAD, WINDOW, Disturbance, Parameter
 
 Values = Mapping[str, Any]
 Parameters = Mapping[str, Parameter]
@@ -185,22 +186,44 @@ class Mass(PhysicalDisturbance):
         physics.change_mass(body, values["add"], values["scale"], shift)
 
 
-class MotorStrength(PhysicalDisturbance):
+class JointDisturbance(PhysicalDisturbance):
+    """Changes joints or their motors. With `spread`, each gets its own amount."""
+
+    takes_only = takes_columns = True
+    spread_over: ClassVar[Sequence[str]] = ("scale",)
+    """The parameters that `spread` varies: those of them that are given, or else the first."""
+
+    def values_of(self, rows: Rows) -> Values:
+        """Returns the parameters' values, with a `PerJoint` for each that has a spread."""
+        values = dict(super().values_of(rows))
+        if "spread" in self.given:
+            for name in self.spread_parameters():
+                values[name] = PerJoint(partial(self._draw, name, rows))
+        return values
+
+    def spread_parameters(self) -> Sequence[str]:
+        """Returns the parameters that `spread` varies in this declaration."""
+        return [name for name in self.spread_over if name in self.given] or self.spread_over[:1]
+
+    def _draw(self, parameter: str, rows: Rows, count: int) -> Array:
+        """Returns the amounts of the first `count` joints, with any episodes as a second axis."""
+        return np.asarray(self.spread_out(parameter, count)[rows].T)
+
+
+class MotorStrength(JointDisturbance):
     """Scales the motors' forces and their limits."""
 
-    parameters: ClassVar[Parameters] = {"scale": _SCALE}
-    takes_only = takes_columns = True
+    parameters: ClassVar[Parameters] = {"scale": _SCALE, **SPREAD}
 
     def apply(self, physics: Physics, values: Values) -> None:
         """Scales the forces of the selected motors."""
         physics.scale_motors(values["scale"], self.only)
 
 
-class Damping(PhysicalDisturbance):
+class Damping(JointDisturbance):
     """Scales the damping of joints."""
 
-    parameters: ClassVar[Parameters] = {"scale": _SCALE}
-    takes_only = takes_columns = True
+    parameters: ClassVar[Parameters] = {"scale": _SCALE, **SPREAD}
 
     def try_out(self, row: int, physics: Physics) -> None:
         """Checks that the joints are damped, and then tries the change."""

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
-from policyfuzz_services.domain.physics import Only, Physics
+from policyfuzz_services.domain.physics import Amount, Only, Physics
 from policyfuzz_services.physics.planar import GROUND, WALKER_BODIES, Mass, PlanarPhysics
 from policyfuzz_services.simulation.environments.walker import mechanics
 from policyfuzz_services.simulation.environments.walker.course import Course, ground_arrays
@@ -101,15 +101,15 @@ class _NumbaPhysics(PlanarPhysics):
         super().__init__()
         self._walker, self._bodies = walker, walker["bodies"][0]
 
-    def scale_motors(self, scale: float, only: Only) -> None:
+    def scale_motors(self, scale: Amount, only: Only) -> None:
         """Scales the selected joints' torque limits on each step."""
         torques = self._walker["joints"]["motor_torque"][0]
 
-        def weaken(joint: int) -> None:
+        def weaken(joint: int, factor: float) -> None:
             """Scales one joint's torque limit for the coming step."""
-            torques[joint] = float(torques[joint]) * scale
+            torques[joint] = float(torques[joint]) * factor
 
-        self._weaken_joints(only, weaken)
+        self._weaken_joints(scale, only, weaken)
 
     def _get_body(self, body: str) -> Array:
         """Returns the writable record of the body with this name."""
