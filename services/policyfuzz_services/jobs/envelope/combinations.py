@@ -212,17 +212,18 @@ def _breed_cases(sweep: Sweep, parents: list[ScoredCases], severities: Array) ->
     is_kept = rng.random(count) >= _NEW_CIRCUMSTANCES_SHARE
     inputs = np.where(is_kept[:, None], first.inputs, cases.inputs)
     mixed = np.where(rng.random(inputs.shape) < 0.5, first.inputs, second.inputs)
-    for column in sweep.columns:
-        rays = [ray for ray in sweep.rays if ray.column == column]
+    columns = sorted({ray.column for ray in sweep.chosen})
+    inputs[:, sweep.columns] = sweep.nominal[sweep.columns]
+    for column in columns:
+        rays = [ray for ray in sweep.chosen if ray.column == column]
         sides = np.full(count, -1)
         for number, ray in enumerate(rays):
             sides[ray.is_on_side(mixed[:, column])] = number
         # One more side than there are rays leaves the coordinate at nominal.
-        is_changed = rng.random(count) < np.where(sides < 0, 0.7, 0.7 / len(sweep.columns))
+        is_changed = rng.random(count) < np.where(sides < 0, 0.7, 0.7 / len(columns))
         weights = np.append(np.ones(len(rays)), 0.3)
         drawn = rng.choice(len(weights), count, p=weights / weights.sum())
         sides = np.where(is_changed, drawn, sides)
-        inputs[:, column] = sweep.nominal[column]
         for number, ray in enumerate(rays):
             inputs[sides == number, column] = ray.values_at_severity(severities[sides == number])
     return Cases.of(inputs, np.where(is_kept, first.env_seeds, cases.env_seeds))
@@ -231,10 +232,10 @@ def _breed_cases(sweep: Sweep, parents: list[ScoredCases], severities: Array) ->
 def _simplify_mildest(sweep: Sweep, budget: int) -> ScoredCases:
     """Returns the mildest failure with every coordinate that it does not need at nominal."""
     mildest = sweep.mildest[0][:1]
-    for column in sweep.columns[: max(budget, 0)]:
+    moved = [n for n in sweep.columns if mildest.cases.inputs[0, n] != sweep.nominal[n]]
+    for column in moved[: max(budget, 0)]:
         inputs = mildest.cases.inputs.copy()
-        if inputs[0, column] != sweep.nominal[column]:
-            inputs[0, column] = sweep.nominal[column]
-            without = sweep.test(Cases.of(inputs, mildest.cases.env_seeds))
-            mildest = without if without.failed[0] else mildest
+        inputs[0, column] = sweep.nominal[column]
+        without = sweep.test(Cases.of(inputs, mildest.cases.env_seeds))
+        mildest = without if without.failed[0] else mildest
     return mildest

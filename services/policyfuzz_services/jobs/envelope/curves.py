@@ -76,7 +76,7 @@ class RayTests:
 
 
 class Curves:
-    """Measures the failure curve and the limit of every ray of a sweep, within one budget.
+    """Measures the failure curve and the limit of a sweep's chosen rays, within one budget.
 
     `checks` names the crash rule and the requirements. With `counts_repeats`,
     identical episodes count as often as they occur.
@@ -87,9 +87,9 @@ class Curves:
     ) -> None:
         """Gives each ray the most precise claim that its share of the budget can test."""
         self._sweep, self._checks, self._tolerate, self._budget = sweep, checks, tolerate, budget
-        per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.rays)
+        per_ray = (1 - _NOMINAL_SHARE - _SURVEY_SHARE) * budget / len(sweep.chosen)
         self.rays: list[RayTests] = []
-        for ray in sweep.rays:
+        for ray in sweep.chosen:
             claim = Claim.for_budget(per_ray, len(ray.values), tolerate)
             self.rays.append(RayTests(ray, claim, len(checks), counts_repeats))
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
@@ -10,18 +10,27 @@ from policyfuzz_services.domain.gates import apply_waivers
 from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, stream_rng
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.envelope import combinations, models
+from policyfuzz_services.jobs.envelope import combinations, models, screening
 from policyfuzz_services.jobs.envelope import notices as kinds
 from policyfuzz_services.jobs.envelope.claim import window_rate
 from policyfuzz_services.jobs.envelope.curves import Curves, usual_tests_per_ray
-from policyfuzz_services.jobs.envelope.models import Envelope, EnvelopeOptions, EnvelopeSpec, Limits
+from policyfuzz_services.jobs.envelope.models import (
+    Envelope,
+    EnvelopeOptions,
+    EnvelopeSpec,
+    Limits,
+    Screening,
+    Side,
+)
 from policyfuzz_services.jobs.envelope.report import envelope_page
-from policyfuzz_services.jobs.envelope.sweep import Sweep, build_rays
+from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, build_rays, swept_columns
 from policyfuzz_services.jobs.scores import Scorer, check_names, reported_value
 from policyfuzz_services.jobs.subject import Subject, load_subject, with_stored_options
 from policyfuzz_services.metrics.store.job_results import default_report_path
+from policyfuzz_services.reporting.coordinate_words import describe_coordinate
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.rollout.evaluator import affordable_episodes
 from policyfuzz_services.rollout.random_cases import sample_notices
@@ -33,6 +42,9 @@ _DEFAULT_SECONDS, _MAX_DEFAULT_TESTS = 15, 200_000
 _SCREENING_SHARE, _MAP_SHARE, _MILDEST_SHARE = 0.08, 0.15, 0.12
 # The pairs and the mildest failure keep this much of their shares, however many the curves lack.
 _MIN_KEPT_SHARE = 0.45
+_CURVES_SHARE = 1 - _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
+# After a screening, the default budget sweeps so many rays; those that matter may share it.
+_DEFAULT_SWEPT_RAYS, _MIN_SHARE_OF_USUAL_TESTS = 12, 0.5
 _WIDE_WINDOW_SHARE = 0.1
 """The share of a side above which a window counts as wide."""
 
@@ -49,10 +61,13 @@ def envelope(work: EnvelopeSpec, context: JobContext) -> Envelope:
     return result.replace(report=str(file))
 
 
-def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobContext) -> Envelope:
+def measure_envelope(
+    subject: Subject, options: EnvelopeOptions, context: JobContext, suspects: Collection[str] = ()
+) -> Envelope:
     """Measures how far each disturbance or input can go before the agent fails too often.
 
-    The result has its notices and says what it was measured on. The caller stores it.
+    The result has its notices and says what it was measured on. The caller stores it. `suspects`
+    names the coordinates that are known to cause failures, which a screening then prefers.
     """
     tolerate = options.tolerate or models.DEFAULT_TOLERATE
     spec, info = subject.manifest.spec, subject.manifest.environment
@@ -62,7 +77,10 @@ def measure_envelope(subject: Subject, options: EnvelopeOptions, context: JobCon
     sweep = Sweep(info.input_space, draw, scorer.score, rng)
     budget = _choose_budget(options.tests, tolerate, info)
     with context.counting("finding the limits", budget):
-        result = _run_sweep(sweep, info, tolerate, budget, kinds.LIMITS_WITHHELD.code in accept)
+        counts_repeats = kinds.LIMITS_WITHHELD.code in accept
+        screened = run_screening(sweep, subject.manifest, tolerate, budget, suspects)
+        result = _run_sweep(sweep, info, tolerate, budget - sweep.tests, counts_repeats)
+    result = result.replace(screening=screened)
     notices = [*sample_notices(spec, info.input_space, 0, 0), *scorer.setup_notices()]
     notices = apply_waivers(result.with_notices(notices).notices, accept)
     return subject.stamp(result.replace(notices=notices), options)
@@ -73,10 +91,32 @@ def min_envelope_tests(space: InputSpace) -> int:
     return _MIN_TESTS_PER_RAY * len(build_rays(space))
 
 
-def _usual_budget(rays: int, tolerate: float) -> int:
-    """Returns the least budget that detects failures on a tenth of the way to a range's end."""
-    others = _MIN_KEPT_SHARE * (_SCREENING_SHARE + _MAP_SHARE + _MILDEST_SHARE)
-    return math.ceil(rays * usual_tests_per_ray(tolerate) / (1 - others))
+def run_screening(
+    sweep: Sweep, manifest: Manifest, tolerate: float, budget: int, suspects: Collection[str] = ()
+) -> Screening | None:
+    """Chooses the rays that an envelope's `budget` is spent on; None if the coordinates are few."""
+    if not _is_screened(sweep.space):
+        return None
+    tests = screening.screening_budget(len(sweep.rays), budget)
+    affordable = _CURVES_SHARE * (budget - tests) / usual_tests_per_ray(tolerate)
+    capacity = screening.Capacity(int(affordable), int(affordable / _MIN_SHARE_OF_USUAL_TESTS))
+    found = screening.screen(sweep, tests, capacity, check_names(manifest.environment), suspects)
+    units, effects = {c.name: c.unit for c in sweep.space.coordinates}, []
+    for effect in found.effects:
+        meaning, unit = describe_coordinate(manifest.spec.env, effect.coordinate)
+        effects.append(effect.replace(meaning=meaning, unit=units[effect.coordinate] or unit))
+    return found.replace(effects=effects)
+
+
+def _is_screened(space: InputSpace) -> bool:
+    """Returns whether there are so many coordinates that an envelope screens them first."""
+    return len(swept_columns(space)) > screening.MAX_UNSCREENED_COORDINATES
+
+
+def _usual_budget(space: InputSpace, swept: int, tolerate: float) -> int:
+    """Returns the least budget that detects failures on a tenth of each of `swept` rays."""
+    screened = screening.usual_screening_tests(len(build_rays(space))) if _is_screened(space) else 0
+    return screened + math.ceil(swept * usual_tests_per_ray(tolerate) / _CURVES_SHARE)
 
 
 def _choose_budget(tests: int | None, tolerate: float, info: EnvironmentInfo) -> int:
@@ -86,7 +126,8 @@ def _choose_budget(tests: int | None, tolerate: float, info: EnvironmentInfo) ->
             "Nothing here has a range to sweep; give a disturbance or an input one, as the file "
             "from policyfuzz init does."
         )
-    fewest = _usual_budget(rays, tolerate)
+    swept = min(rays, _DEFAULT_SWEPT_RAYS) if _is_screened(info.input_space) else rays
+    fewest = _usual_budget(info.input_space, swept, tolerate)
     most = max(fewest, int(_MAX_USUAL_TESTS * rays / tolerate))
     usual = affordable_episodes(info, _DEFAULT_SECONDS, fewest, most)
     budget = tests or min(usual, _MAX_DEFAULT_TESTS)
@@ -103,7 +144,7 @@ def _run_sweep(
 ) -> Envelope:
     """Spends the budget on the curves, the mildest failure and the pairs, and returns them all."""
     others = _MILDEST_SHARE + (_SCREENING_SHARE + _MAP_SHARE if len(sweep.columns) > 1 else 0)
-    spare = budget - len(sweep.rays) * usual_tests_per_ray(tolerate)
+    spare = budget - len(sweep.chosen) * usual_tests_per_ray(tolerate)
     # The others' shares are of this, which is less than the budget if the curves need more.
     scaled = min(max(spare / others, _MIN_KEPT_SHARE * budget), budget)
     curves_budget = int(budget - others * scaled)
@@ -129,7 +170,7 @@ def _run_sweep(
         window_rate=window_rate(tolerate),
         tests=sweep.tests,
         nominal=curves.nominal,
-        limits={coordinates[n].name: _coordinate_limits(curves, n) for n in sweep.columns},
+        limits={coordinates[n].name: _coordinate_limits(sweep, curves, n) for n in sweep.columns},
         circumstances=[
             c.name
             for column, c in enumerate(coordinates)
@@ -139,7 +180,7 @@ def _run_sweep(
         pairs=maps,
         mildest=mildest,
     )
-    notices = [*_limit_notices(result, curves), *_repeat_notices(curves)]
+    notices = [*_limit_notices(result, curves, sweep.space), *_repeat_notices(curves)]
     if sweep.invalid:
         notices.append(kinds.VALUES_REFUSED(cases=format_count(sweep.invalid, "case")))
     if untried:
@@ -147,10 +188,11 @@ def _run_sweep(
     return result.with_notices(notices)
 
 
-def _coordinate_limits(curves: Curves, column: int) -> Limits:
+def _coordinate_limits(sweep: Sweep, curves: Curves, column: int) -> Limits:
     """Returns the limits of the coordinate in a column, in each direction from nominal."""
+    swept = {t.ray: curves.side(t) for t in curves.rays if t.ray.column == column}
     sides = {
-        tested.ray: curves.side(tested) for tested in curves.rays if tested.ray.column == column
+        ray: swept.get(ray) or _unswept_side(ray) for ray in sweep.rays if ray.column == column
     }
     first = next(iter(sides))
     nominal = reported_value(first.coordinate, first.values[0])
@@ -173,14 +215,28 @@ def _coordinate_limits(curves: Curves, column: int) -> Limits:
     )
 
 
-def _limit_notices(result: Envelope, curves: Curves) -> Iterator[Notice]:
+def _unswept_side(ray: Ray) -> Side:
+    """Returns a side that the screening has set aside, of which nothing is claimed."""
+    return Side(
+        end=reported_value(ray.coordinate, ray.values[-1]),
+        limit=None,
+        estimate=None,
+        exceeded_by=None,
+        beyond_range=False,
+        breaks="",
+        curve=[],
+        set_aside=True,
+    )
+
+
+def _limit_notices(result: Envelope, curves: Curves, space: InputSpace) -> Iterator[Notice]:
     """Yields why limits are missing or coarse, with the budget that would help."""
     nominal, tolerable = result.nominal, format_percent(result.tolerate)
-    needed = max(2 * result.tests, _usual_budget(len(curves.rays), result.tolerate))
+    needed = max(2 * result.tests, _usual_budget(space, len(curves.rays), result.tolerate))
     lacking = [
         name
         for name, limits in result.limits.items()
-        if any(side.limit is None for side in limits.sides)
+        if any(side.limit is None and not side.set_aside for side in limits.sides)
     ]
     if nominal.interval[0] > result.tolerate:
         yield kinds.FAILS_AT_NOMINAL(failures=nominal.count, cases=nominal.of, tolerable=tolerable)

@@ -1,6 +1,6 @@
 """The options, the spec and the result of an envelope."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -85,6 +85,8 @@ class Side(Model):
     """What fails most often near the limit: a requirement, or "crash rule"."""
     curve: list[CurvePoint]
     """The failure rate at each point, beginning at nominal."""
+    set_aside: bool = omitted_unless_set(False)
+    """Whether the screening left this side out, so that it has no limit and no curve."""
 
 
 class Limits(Model):
@@ -129,6 +131,48 @@ class Mildest(FailingCase):
     """The failures of this combination in fresh circumstances."""
 
 
+Reason = Literal["ends", "inside", "search"]
+
+
+class Effect(Model):
+    """What the screening has shown of one side of a coordinate."""
+
+    coordinate: str
+    meaning: str = ""
+    """The coordinate in plain words, if its kind is known."""
+    unit: str = ""
+    end: Value
+    """The end of the declared range on this side."""
+    at_end: Share
+    """The failures among the screening's tests with the coordinate at `end`."""
+    at_nominal: Share
+    """The failures among those with it at nominal. The other coordinates vary alike in both."""
+    matters: Reason | None
+    """What shows that the side matters: the tests at the `ends`, failures that cluster `inside`
+    its range, or a cause that the `search` has found. None is no proof that it is harmless.
+    """
+    breaks: str
+    """What fails more often at the end, most of all: a requirement, or "crash rule"."""
+    swept: bool
+    """Whether the envelope has looked for a limit on this side."""
+
+
+class Screening(Model):
+    """Which of many coordinates matter, by tests with a random part of them at their ends."""
+
+    tests: int
+    at_ends: Share
+    """The failures among the tests that `effects` counts."""
+    coordinates_at_ends: float
+    """The mean number of coordinates that such a test has at an end."""
+    effects: list[Effect]
+    """Every side: first those that matter, and then by how much more often its end fails."""
+    set_aside: Share | None
+    """The failures with the sides that were not swept varying together, and the others at nominal;
+    None if all were swept.
+    """
+
+
 class Envelope(StoredResult):
     """How far each coordinate can move from nominal before more than `tolerate` of cases fail."""
 
@@ -148,9 +192,20 @@ class Envelope(StoredResult):
     """The number of tests that broke "crash rule", and each requirement."""
     pairs: list[PairMap]
     mildest: Mildest | None
+    screening: Screening | None = omitted_unless_set(None)
+    """What matters among many coordinates; None if there are so few that all are swept."""
     folder: FileReference = ""
     """The campaign or the folder that holds the result. Neither this nor `report` is stored."""
     report: FileReference = ""
+
+    @property
+    def swept_limits(self) -> dict[str, Limits]:
+        """The limits of the coordinates of which at least one side was swept."""
+        return {
+            name: limits
+            for name, limits in self.limits.items()
+            if not all(side.set_aside for side in limits.sides)
+        }
 
 
 ENVELOPES = ResultSeries(SIGNOFF, "envelope", Envelope, "envelope")

@@ -26,7 +26,7 @@ def plot_curves(envelope: Envelope) -> Plot:
         """Returns whether the agent tolerates the coordinate's whole tested range."""
         return all(side.beyond_range for side in envelope.limits[name].sides)
 
-    chosen = set(sorted(envelope.limits, key=has_no_limit)[:_MAX_CURVES])
+    chosen = set(sorted(envelope.swept_limits, key=has_no_limit)[:_MAX_CURVES])
     names = [name for name in envelope.limits if name in chosen]
     columns = 2 if len(names) == 4 else min(len(names), _COLUMNS)
     rows = math.ceil(len(names) / columns)
@@ -46,7 +46,7 @@ def plot_curves(envelope: Envelope) -> Plot:
     )
     if envelope.window_rate:
         caption += " A green bar is as wide and as high as the least window that would be seen."
-    if omitted := len(envelope.limits) - len(names):
+    if omitted := len(envelope.swept_limits) - len(names):
         caption += f" Another {omitted:,} coordinates are in the table alone."
     return canvas.embed_figure(figure, "Failure curves", caption)
 
@@ -142,6 +142,7 @@ def _format_axis(axes: Axes, which: str, name: str, limits: Limits) -> None:
     label = canvas.short_label(name)
     axis.set_label_text(f"{label} ({limits.unit})" if limits.unit else label)
     values = [point.value for side in limits.sides for point in side.curve]
+    values += [side.end for side in limits.sides]
     if limits.log:
         axes.set(**{f"{which}scale": "log"})
         axis.set_ticks(np.geomspace(min(map(float, values)), max(map(float, values)), 4))

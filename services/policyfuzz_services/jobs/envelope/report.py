@@ -3,6 +3,7 @@
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, Limits, PairMap, Side
+from policyfuzz_services.jobs.envelope.screening_report import screening_blocks, screening_lines
 from policyfuzz_services.jobs.measurement import Value
 from policyfuzz_services.reporting import notice_text, subject_text
 from policyfuzz_services.reporting.endings import CrashWords
@@ -20,8 +21,7 @@ _MAX_NAMED_CIRCUMSTANCES = 8
 
 def format_envelope(envelope: Envelope) -> list[str]:
     """Returns the lines that the terminal shows of an envelope."""
-    table = limits_table(envelope)
-    lines = [*envelope_summary(envelope), "", table.to_text(), table.note, ""]
+    lines = [*envelope_summary(envelope), "", *limit_lines(envelope), ""]
     lines += [pair_sentence(pair, envelope) for pair in envelope.pairs if pair.together.count]
     lines += [*mildest_sentences(envelope), *notice_text.format_notices(envelope.notices)]
     if envelope.report:
@@ -29,6 +29,14 @@ def format_envelope(envelope: Envelope) -> list[str]:
     elif envelope.folder:
         lines.append(f"Next: policyfuzz report {shell_quote(envelope.folder)}")
     return lines
+
+
+def limit_lines(envelope: Envelope) -> list[str]:
+    """Returns the terminal's table with its notes: of every limit, or of what matters most."""
+    if envelope.screening:
+        return screening_lines(envelope)
+    table = limits_table(envelope)
+    return [table.to_text(), table.note]
 
 
 def section(source: SectionSource) -> Section | None:
@@ -88,12 +96,12 @@ def limits_table(envelope: Envelope) -> Table:
                 _format_beyond(s, limits.unit, words) for s in limits.sides if not s.beyond_range
             ),
         ]
-        for name, limits in envelope.limits.items()
+        for name, limits in envelope.swept_limits.items()
     ]
     claim = "An earlier release found these limits, by a model of the curves and with no guarantee."
     if envelope.window_rate:
         columns += ["Window", "Stretch"]
-        for row, limits in zip(rows, envelope.limits.values(), strict=True):
+        for row, limits in zip(rows, envelope.swept_limits.values(), strict=True):
             row.append(_format_widest([side.window for side in limits.sides], limits.unit))
             row.append(_format_widest([side.stretch for side in limits.sides], limits.unit))
         window, tolerable = format_percent(envelope.window_rate), format_percent(envelope.tolerate)
@@ -156,7 +164,8 @@ def _report_blocks(envelope: Envelope) -> list[Block | None]:
     has_failing_pair = envelope.mildest and len(envelope.mildest.needs) > 1
     if not pairs and not has_failing_pair and len(envelope.limits) > 1:
         pairs = "No pair that was tried fails."
-    return [limits_table(envelope), plot_curves(envelope), pairs, " ".join(mildest)]
+    limits = [limits_table(envelope), plot_curves(envelope)]
+    return [*screening_blocks(envelope), *limits, pairs, " ".join(mildest)]
 
 
 def _format_widest(widths: list[float | None], unit: str) -> str:
@@ -182,6 +191,8 @@ def _format_tolerated(limits: Limits) -> str:
 
 def _format_beyond(side: Side, unit: str, words: CrashWords) -> str:
     """Returns a phrase for what is known between a coordinate's limit and the end of its range."""
+    if side.set_aside:
+        return f"not measured toward {format_value(side.end, unit)}"
     verb = words.failures([side.breaks])[0] if side.breaks else "fails"
     if side.exceeded_by is not None:
         word = "with" if isinstance(side.exceeded_by, str) else "by"

@@ -155,6 +155,8 @@ class Sweep:
     ) -> None:
         self.space, self.rng, self.columns = space, rng, swept_columns(space)
         self.rays = build_rays(space)
+        self.chosen = self.rays
+        """The rays on which limits are sought: all of them, unless a screening chooses."""
         self.nominal = np.array([c.usual for c in space.coordinates], dtype=np.float64)
         self.tests = self.invalid = 0
         self.broken: Array = np.array(0)

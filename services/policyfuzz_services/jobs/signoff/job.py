@@ -58,7 +58,8 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
     summary = stages.run_campaign(began)
-    triage, envelope = stages.run_triage(), stages.run_envelope()
+    triage = stages.run_triage()
+    envelope = stages.run_envelope(triage)
     accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
     estimate = apply_gate(stages.run_estimate(), options.at_most, accept)
     stage_notices = merge_stage_notices(
@@ -129,7 +130,7 @@ class _Stages:
             self._update_plan(results=self.plan.results | {"triage": digest})
         return self._load_or_run("triage", TRIAGES, triage_within)
 
-    def run_envelope(self) -> Envelope | None:
+    def run_envelope(self, triage: Triage) -> Envelope | None:
         """Returns the envelope stage's result; None if nothing has a range to sweep."""
         if not (least := min_envelope_tests(self.directory.manifest.environment.input_space)):
             return None
@@ -138,7 +139,8 @@ class _Stages:
             """Measures the envelope on a budget of episodes."""
             tests = max(min(episodes, _MAX_ENVELOPE_TESTS), least)
             options = EnvelopeOptions(tolerate=self.plan.options.tolerate, tests=tests)
-            envelope = measure_envelope(self._load_subject(), options, self._context)
+            causes = [n for m in triage.modes if m.confirmed for n in m.example.off_nominal]
+            envelope = measure_envelope(self._load_subject(), options, self._context, causes)
             return envelope.replace(options={"tolerate": envelope.tolerate})
 
         return self._load_or_run("envelope", ENVELOPES, envelope_within)

@@ -20,8 +20,9 @@ def format_signoff(signoff: Signoff) -> list[str]:
     if len(rates := CrashWords(signoff.estimate.endings).labelled(signoff.estimate.rates)) > 1:
         lines += [*(f"  {name}: {rate_text(rate)}" for name, rate in rates.items()), ""]
     if envelope := signoff.envelope:
-        table = envelope_report.limits_table(envelope)
-        lines += [envelope_report.envelope_summary(envelope)[0], table.to_text(), table.note]
+        if not envelope.screening:
+            lines.append(envelope_report.envelope_summary(envelope)[0])
+        lines += envelope_report.limit_lines(envelope)
         lines += [*envelope_report.mildest_sentences(envelope), ""]
     if signoff.triage.modes:
         lines += [*map(mode_heading, signoff.triage.modes), ""]
