@@ -55,6 +55,7 @@ _LIMITS = {
     "A campaign file": f"{limits.CAMPAIGN_FILE_BYTES // limits.MIB} MiB",
     "An episode": f"{limits.HORIZON:,} steps and {limits.BATCH_BYTES // limits.MIB} MiB",
     "A case": f"{limits.COORDINATES:,} coordinates and {limits.DISTURBANCES} disturbances",
+    "A sequence": f"{limits.EVENTS} events",
     "Formulas": f"{limits.REQUIREMENTS} requirements and {limits.SIGNALS} signals",
     "One formula": f"{limits.FORMULA_CHARACTERS:,} characters and {limits.FORMULA_DEPTH} levels",
     "A delay": f"{limits.DELAY_STEPS:,} steps",

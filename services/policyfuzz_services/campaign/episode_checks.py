@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.events import place_of
 from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.notices.campaigns import NOTHING_VARIES
 from policyfuzz_services.domain.records import Cases, Flag, Needs, Outcome, Results
@@ -144,7 +145,9 @@ class EffectCheck:
         indices = [
             index
             for index, c in enumerate(space.coordinates)
-            if c.role != "input" and c.name.startswith(f"{name}.") and c.low != c.high
+            # Later events are copies of the first, which may end the episode before they come.
+            if (place := place_of(c)).disturbance == name and place.number <= 1
+            if c.low != c.high
         ]
         cases = at_strongest(space, self._cases, f"{name}.")
         has_effect = any(

@@ -23,6 +23,7 @@ ROBOT_OBSERVATION = 65_536
 MOTION_FRAMES = 100_000  # in a motion's file, and again at the policy's rate
 LOG_ROWS, LOG_BYTES = 100_000, 256 * MIB  # a deployment's log, for `check --against`
 DISTURBANCES = 64
+EVENTS = 10  # of one disturbance, under `times`
 DELAY_STEPS = 1_000
 DELAY_BYTES = 4 * MIB  # what one delay holds for one episode
 REQUIREMENTS = 64

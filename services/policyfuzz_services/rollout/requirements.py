@@ -44,10 +44,19 @@ class SignalRecorder(Stage):
         self,
         requirements: Requirements,
         context: BatchContext,
-        disturbances: dict[str, Disturbance],
+        events: Mapping[str, Disturbance],
     ) -> None:
-        self.requirements, self.context, self._disturbances = requirements, context, disturbances
-        self._paths = recorded_paths(requirements, list(disturbances))
+        """Takes the events of the disturbances by their names, such as `shove.2`."""
+        self.requirements, self.context = requirements, context
+        self._disturbances = list(dict.fromkeys(name.partition(".")[0] for name in events))
+        self._events: dict[SignalPath, list[Disturbance]] = {}
+        """The events that each signal of activity stands for."""
+        for name, event in events.items():
+            owner, _, number = name.partition(".")
+            self._events.setdefault((owner, "active"), []).append(event)
+            if number:
+                self._events[owner, int(number), "active"] = [event]
+        self._paths = recorded_paths(requirements, self._disturbances)
         self._measured_paths = [path for path in self._paths if not self._is_derived(path)]
         # By step first, since the system then provides memory only as far as the episodes go.
         self._values = np.empty((context.horizon, len(self._measured_paths), len(context.steps)))
@@ -99,6 +108,11 @@ class SignalRecorder(Stage):
         """Returns the function that reads a signal from a step, and refuses an unknown signal."""
         first, keys, context = str(path[0]), path[1:], self.context
         if first in self._disturbances:
+            if (count := len(self._events[first, "active"])) > 1:
+                raise SetupError(
+                    f"A sequence has the signals {first}.active, for any of its events, and "
+                    f"{first}.1.active to {first}.{count}.active."
+                )
             raise SetupError(f"A disturbance has one signal, {first}.active.")
         if first == "observation":
             return _observation_reader(keys, context)
@@ -127,8 +141,7 @@ class SignalRecorder(Stage):
 
     def _is_derived(self, path: SignalPath) -> bool:
         """Returns whether a signal is the time, the step or a disturbance's activity."""
-        is_active = path[0] in self._disturbances and path[1:] == ("active",)
-        return is_active or path in (("time",), ("step",))
+        return path in self._events or path in (("time",), ("step",))
 
     def _derive(self, path: SignalPath, rows: Array, count: int) -> Array:
         """Computes a derived signal for the first `count` steps of the episodes `rows`."""
@@ -137,9 +150,11 @@ class SignalRecorder(Stage):
             return (steps + 1) * self.requirements.clock.step_seconds
         if path == ("step",):
             return steps
-        disturbance = self._disturbances[str(path[0])]
-        starts, ends = disturbance.starts[rows, None], disturbance.ends[rows, None]
-        return np.asarray((starts <= steps) & (steps < ends), dtype=np.float64)
+        is_active = [
+            (event.starts[rows, None] <= steps) & (steps < event.ends[rows, None])
+            for event in self._events[path]
+        ]
+        return np.asarray(np.any(is_active, axis=0), dtype=np.float64)
 
 
 class RequirementsStage(Stage):

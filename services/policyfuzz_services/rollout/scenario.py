@@ -25,6 +25,7 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS, format_signal_p
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.notices.environments import (
     DISTURBANCE_TOO_LATE,
+    EVENTS_OVERLAP,
     SLOPE_UNSEEN,
     STEP_TIME_ASSUMED,
     WINDOW_CUT,
@@ -38,9 +39,10 @@ from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.physics.simulators import Simulators
+from policyfuzz_services.rollout.captions import Captions
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
-from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
 from policyfuzz_services.rollout.disturbances.physical import Slope
+from policyfuzz_services.rollout.disturbances.sequences import Event, Schedule
 from policyfuzz_services.rollout.observation_names import observation_names
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.rollout.requirements import (
@@ -53,8 +55,7 @@ from policyfuzz_services.rollout.requirements import (
 _START_TRIES = 1_000
 # The random cases that measure how often a disturbance starts too late, and the share that may.
 _SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
-_MIN_CAPTION_SECONDS = 0.4
-_RED, _GREY, _WHITE = (200, 30, 30), (60, 60, 60), (255, 255, 255)
+_MERGING_SECONDS = 0.1
 
 
 class Scenario(Environment):
@@ -69,11 +70,12 @@ class Scenario(Environment):
         self._declared = declared = _Declarations(inner, spec)
         self._disabled: Sequence[str] = ()
         names, requirements = list(spec.disturbances), declared.requirements
-        changes_physics = any(entry.kind.needs_physics for entry in declared.disturbances)
+        events = declared.schedule.events
+        changes_physics = any(event.declared.kind.needs_physics for event in events)
         reads_physics = any(p[0] not in (*BUILT_IN_SIGNALS, *names) for p in requirements.paths)
         self._uses_physics = changes_physics or reads_physics
         declared.try_out()
-        added = [coordinate for entry in declared.disturbances for coordinate in entry.coordinates]
+        added = declared.schedule.coordinates
         inner_space = inner.info.input_space
         # The environment seed then takes its place, so that a mutant keeps its parent's reset.
         self._drops_seed = bool(added) and [c.kind for c in inner_space.coordinates] == ["seed"]
@@ -162,7 +164,7 @@ class Scenario(Environment):
         """Replays the actions under the case's disturbances, and yields captioned pictures."""
         case = Cases.of(inputs[None], env_seed)
         context, disturbances = self._start_disturbances(case)
-        captions = _Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
+        captions = Captions(self.info.input_space, inputs, disturbances, self.frames_per_second)
         inner_case, stages = self._inner_cases(case), [context, *disturbances.values()]
         try:
             prepare = functools.partial(_prepare_physics, context, disturbances)
@@ -188,15 +190,11 @@ class Scenario(Environment):
         return functools.partial(_disturb_actions, [context, *disturbances.values()], context)
 
     def _start_disturbances(self, cases: Cases) -> tuple[BatchContext, dict[str, Disturbance]]:
-        """Returns a new context for the cases, and each disturbance set up for them, by name."""
+        """Returns a new context for the cases, and each event set up for them, by name."""
         is_seed = self.info.input_space.coordinates[0].kind == "seed"
         seeds = cases.inputs[:, 0] if is_seed else cases.env_seeds
         context = self._declared.context(splitmix64(seeds.astype(np.uint64)))
-        remaining, started = cases.inputs[:, self._inner_dim :], {}
-        for entry in self._declared.disturbances:
-            inputs, remaining = np.hsplit(remaining, [len(entry.coordinates)])
-            started[entry.name] = entry.start(context, inputs, entry.name in self._disabled)
-        return context, started
+        return context, self._declared.schedule.start(context, cases.inputs, self._disabled)
 
     def _inner_cases(self, cases: Cases) -> Cases:
         """Returns the cases for the inner environment, without the disturbances' coordinates."""
@@ -221,10 +219,7 @@ class _Declarations:
                 raise SetupError(f"{name!r} has a meaning in formulas; choose another name.")
         if clashes := spec.signals.keys() & spec.disturbances.keys():
             raise SetupError(f"{min(clashes)!r} names both a signal and a disturbance.")
-        self.disturbances = [
-            DeclaredDisturbance(name, disturbance, self.clock)
-            for name, disturbance in spec.disturbances.items()
-        ]
+        self.schedule = Schedule(spec.disturbances, self.clock)
         formulas = _effective_requirements(info.requirements, spec.requirements)
         self.requirements = Requirements(formulas, info.signals | spec.signals, self.clock)
         paths = self.requirements.paths
@@ -257,7 +252,11 @@ class _Declarations:
 
     def findings(self) -> list[Finding]:
         """Returns the preflight's findings on the declarations' times and slopes."""
-        notices = [*self._late_start_notices(), *self._cut_window_notices()]
+        notices = [
+            *self._late_start_notices(),
+            *self._overlap_notices(),
+            *self._cut_window_notices(),
+        ]
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
         slopes = [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in self._unseen_slopes]
@@ -265,17 +264,37 @@ class _Declarations:
 
     def _late_start_notices(self) -> Iterator[Notice]:
         """Yields a notice for each disturbance that often starts after the horizon."""
-        horizon = self._environment.info.horizon
-        for disturbance in self.disturbances:
-            # A range that ends with the horizon is as meant, though its last value is too late.
-            if (latest := disturbance.values(disturbance.extremes())["at"].max()) > horizon:
-                space = InputSpace(coordinates=disturbance.coordinates)
-                inputs = space.sample(_SAMPLES, np.random.default_rng(0))
-                share = (disturbance.values(inputs)["at"] >= horizon).mean()
-                if share > _NEGLIGIBLE_SHARE:
-                    yield DISTURBANCE_TOO_LATE(
-                        disturbance=disturbance.name, latest=latest, horizon=horizon, share=share
-                    )
+        horizon, schedule = self._environment.info.horizon, self.schedule
+        # A range that ends with the horizon is as meant, though its last value is too late.
+        last_events = (events[-1] for events in schedule.by_disturbance.values())
+        late = [event for event in last_events if event.start_range[1] > horizon]
+        if not late:
+            return
+        space = InputSpace(coordinates=schedule.coordinates)
+        values = schedule.values(space.sample(_SAMPLES, np.random.default_rng(0)))
+        for event in late:
+            if (share := (values[event.name]["at"] >= horizon).mean()) > _NEGLIGIBLE_SHARE:
+                latest = event.start_range[1]
+                yield DISTURBANCE_TOO_LATE(
+                    disturbance=event.name, latest=latest, horizon=horizon, share=share
+                )
+
+    def _overlap_notices(self) -> Iterator[Notice]:
+        """Yields a notice for each disturbance whose events can add up to a larger one."""
+        for name, events in self.schedule.by_disturbance.items():
+            if any(map(self._can_overlap, events)):
+                yield EVENTS_OVERLAP(disturbance=name)
+
+    def _can_overlap(self, event: Event) -> bool:
+        """Returns whether an event can start while one of its kind before it still acts."""
+        kind, previous = event.declared.kind, event.previous
+        if not previous or previous.declared.kind is not kind or kind.replaces:
+            return False
+        # A kick takes no time, but no robot responds between two that are so close.
+        merging = _MERGING_SECONDS / (self.clock.known or math.inf)
+        return bool(
+            event.delay_range[0] < (previous.longest if "lasts" in kind.window else merging)
+        )
 
     def _cut_window_notices(self) -> Iterator[Notice]:
         """Yields a notice for each window of a requirement that the horizon cuts short."""
@@ -291,60 +310,14 @@ class _Declarations:
     def _try_disturbances(self, context: BatchContext) -> SignalRecorder:
         """Tries each disturbance on the context's one episode, and returns a recorder for it."""
         physics = context.physics[0]
-        slopes = [entry.name for entry in self.disturbances if issubclass(entry.kind, Slope)]
+        by_name = self.schedule.by_disturbance
+        slopes = [name for name in by_name if issubclass(by_name[name][0].declared.kind, Slope)]
         self._unseen_slopes = slopes if slopes and physics.hides_slopes else []
-        trials = {entry.name: entry.try_out(physics, self.context) for entry in self.disturbances}
+        trials = {
+            event.name: event.declared.try_out(physics, self.context, event.start_range[0])
+            for event in self.schedule.events
+        }
         return SignalRecorder(self.requirements, context, trials)
-
-
-class _Captions:
-    """Writes the disturbances that act into the pictures of an episode.
-
-    A disturbance that acts throughout is grey. Any other is red, with a frame around the picture.
-    """
-
-    def __init__(
-        self,
-        space: InputSpace,
-        inputs: Array,
-        disturbances: Mapping[str, Disturbance],
-        steps_per_second: float,
-    ) -> None:
-        """Prepares each acting disturbance's text, its colour and the steps that show it."""
-        # A video leaves out steps, and one picture is too short to read.
-        least_steps = round(_MIN_CAPTION_SECONDS * steps_per_second)
-        self._lines = []
-        for name, disturbance in disturbances.items():
-            amounts = [
-                f"{coordinate.name.partition('.')[2]} {coordinate.show(value, digits=3)}"
-                for coordinate, value in zip(space.coordinates, inputs.tolist(), strict=True)
-                if coordinate.role == "disturbance" and coordinate.name.startswith(f"{name}.")
-            ]
-            text = ": ".join(filter(None, (name, ", ".join(amounts))))
-            start, end = int(disturbance.starts[0]), int(disturbance.ends[0])
-            if end > start and disturbance.matters[0]:
-                steps = range(start, max(end, start + least_steps) + 1)
-                self._lines.append((text, steps, _GREY if disturbance.is_constant else _RED))
-
-    def draw(self, picture: Array, step: int) -> Array:
-        """Returns the picture of a step with the captions of the disturbances that act then."""
-        captions = [(text, colour) for text, steps, colour in self._lines if step in steps]
-        if not captions or picture.ndim != 3 or picture.shape[2] not in (3, 4):
-            return picture
-        # Late, since only a process that films needs it.
-        from PIL import Image, ImageDraw, ImageFont
-
-        image = Image.fromarray(picture[:, :, :3].astype(np.uint8))
-        size = max(10, image.height // 26)
-        pen, font = ImageDraw.Draw(image), ImageFont.load_default(size)
-        if any(colour == _RED for _, colour in captions):
-            pen.rectangle((0, 0, image.width - 1, image.height - 1), None, _RED, size // 4)
-        for line, (text, colour) in enumerate(captions, -len(captions)):
-            corner = (size * 0.75, image.height + size * (1.4 * line - 0.4))
-            left, top, right, bottom = pen.textbbox(corner, text, font)
-            pen.rectangle((left - 3, top - 2, right + 3, bottom + 2), colour)
-            pen.text(corner, text, _WHITE, font)
-        return np.asarray(image)
 
 
 def _prepare_physics(

@@ -77,7 +77,9 @@ class Requirements:
     def _is_given(self, node: Node) -> bool:
         """Returns whether the node reads only time and disturbances, which no agent can affect."""
         node = self.resolve(node)
-        is_activity = node.path[1:] == ("active",) and node.path[0] not in _SIGNALS_WITH_ANY_KEY
+        # The number of an event may stand between, as in shove.2.active.
+        keys = [key for key in node.path[1:] if isinstance(key, str)]
+        is_activity = keys == ["active"] and node.path[0] not in _SIGNALS_WITH_ANY_KEY
         is_given_signal = is_activity or node.path in ((), ("time",), ("step",))
         return is_given_signal and all(map(self.is_given, node.arguments))
 

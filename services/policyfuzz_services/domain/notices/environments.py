@@ -72,7 +72,14 @@ DISTURBANCE_TOO_LATE = NoticeKind(
     "A disturbance often starts after the horizon",
     "The disturbance {disturbance!r} starts as late as step {latest:,}, but episodes end after "
     "{horizon:,} steps, so {share:%} of random cases never meet it.",
-    "End the range of its `at` before the horizon, or lengthen env.horizon.",
+    "End the range of its `at` before the horizon, less any gaps, or lengthen env.horizon.",
+)
+EVENTS_OVERLAP = NoticeKind(
+    "events-overlap",
+    "caution",
+    "The events of a sequence can add up",
+    "An event of {disturbance!r} can come so soon after the one before that they act as one larger "
+    "event, while a case's severity is that of its largest single event.",
 )
 FIXED_GENERATOR = NoticeKind(
     "fixed-generator",

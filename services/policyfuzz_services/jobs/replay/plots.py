@@ -213,11 +213,15 @@ def _shade_disturbances(axes: Axes, signals: dict[str, Array], step: float) -> N
         name.removesuffix(_ACTIVE_SUFFIX): np.flatnonzero(values)
         for name, values in signals.items()
         if name.endswith(_ACTIVE_SUFFIX) and name.count(".") == 1 and not name.startswith("info.")
-        if values.any() and not values.all()
+        # One event of a sequence, such as shove[2], is shaded as part of its disturbance.
+        if values.any() and not values.all() and "[" not in name
     }
     for (name, steps), colour in zip(active_steps.items(), itertools.cycle(_SHADE_COLOURS)):
-        span = steps[0] * step, (steps[-1] + 1) * step
-        axes.axvspan(*span, color=colour, alpha=0.35, label=f" {canvas.short_label(name)}")
+        label = f" {canvas.short_label(name)}"
+        for event in np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1):
+            span = event[0] * step, (event[-1] + 1) * step
+            axes.axvspan(*span, color=colour, alpha=0.35, label=label)
+            label = ""
 
 
 def _most_unusual_values(state: Array, usual: Array) -> list[int]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, cast
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.physics import Physics
+from policyfuzz_services.domain.physics import Physics, Rows
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.rollout.disturbances.base import Parameter
 from policyfuzz_services.rollout.disturbances.physical import (
@@ -24,13 +24,31 @@ class Command(PhysicalDisturbance):
     """Gives a robot other values of some of its commands."""
 
     quantity = "command"
-    is_observed = takes_columns = True
+    is_observed = takes_columns = replaces = True
 
     @classmethod
     def parameters_for(cls, keys: Collection[str]) -> Parameters:
         """Returns the speeds, and any other key as a command, which `apply` then looks up."""
         others = sorted(set(keys) - {*SPEED_COMMANDS, *cls.window})
         return dict.fromkeys([*SPEED_COMMANDS, *others], Parameter(is_circumstance=True))
+
+    def values_of(self, rows: Rows) -> Values:
+        """Returns the commands to give, of which some may be those of an earlier-written peer.
+
+        Peers are applied in written order. Where there is a sequence, the command that started
+        last must win, so this one passes on what a peer that started after it has given.
+        """
+        peers, values = self.context.changes[self.quantity], dict(super().values_of(rows))
+        if not any(peer.in_sequence for peer in peers):
+            return values
+        for name in set(self.given) - set(self.window):
+            latest = self.starts[rows]
+            for peer in reversed(peers[: peers.index(self)]):
+                if name in peer.given:
+                    is_later = peer._is_on[rows] & (peer.starts[rows] > latest)
+                    values[name] = np.where(is_later, peer.values[name][rows], values[name])
+                    latest = np.where(is_later, peer.starts[rows], latest)
+        return values
 
     def apply(self, physics: Physics, values: Values) -> None:
         given = {name: values[name] for name in self.given if name not in self.window}

@@ -93,6 +93,10 @@ class Disturbance(Stage):
     window: ClassVar[Mapping[str, Parameter]] = WINDOW
     takes_window: ClassVar[bool] = True
     needs_physics: ClassVar[bool] = False
+    replaces: ClassVar[bool] = False
+    """Whether a later event takes the place of an earlier one, where others would add to it."""
+    in_sequence = False
+    """Whether this instance is an event of a sequence."""
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import PolicyfuzzError, SetupError, suggest
+from policyfuzz_services.domain.events import SEQUENCE_KEYS, event_name
 from policyfuzz_services.domain.input_space import Coordinate, Varying
 from policyfuzz_services.domain.model import as_list
 from policyfuzz_services.domain.physics import Only, Physics
@@ -54,7 +55,7 @@ def find_disturbance_kind(name: str) -> type[Disturbance]:
     return kind
 
 
-class _ParameterValue:
+class ParameterValue:
     """What a spec gives for one parameter of a disturbance: a fixed value, or one that varies."""
 
     def __init__(self, name: str, parameter: Parameter, written: Any, clock: Clock) -> None:
@@ -68,21 +69,21 @@ class _ParameterValue:
             )
         keys = dict(written) if self.varies else {"choices": [written]}
         amounts = [amount for key in _AMOUNT_KEYS if key in keys for amount in as_list(keys[key])]
-        self._in_seconds = parameter.is_time and any(parse_duration(a) is not None for a in amounts)
+        self.in_seconds = parameter.is_time and any(parse_duration(a) is not None for a in amounts)
         self._labels = as_list(keys.get("choices", []))
         if not (parameter.takes_any and self._labels):
             for key in _AMOUNT_KEYS:
                 if keys.get(key) is not None:
                     numbers = [self._parse_number(value, key) for value in as_list(keys[key])]
                     keys[key] = numbers if isinstance(keys[key], list) else numbers[0]
-        if parameter.is_time and not self._in_seconds and not self._labels:
+        if parameter.is_time and not self.in_seconds and not self._labels:
             keys["integer"] = True
         self._varying = self._check_limits(Varying.parse(keys, f"In {name!r}"))
 
     def coordinate(self, name: str, neutral: Any) -> Coordinate:
         """Returns the parameter's coordinate, by default nominal at the value nearest `neutral`."""
         varying, parameter = self._varying, self._parameter
-        if self._in_seconds and varying.choices:
+        if self.in_seconds and varying.choices:
             labels = [f"{seconds:g}s" for seconds in varying.choices]
         else:
             labels = [f"{c:.15g}" if isinstance(c, float) else "" for c in varying.choices]
@@ -90,7 +91,7 @@ class _ParameterValue:
         coordinate = coordinate.replace(
             labels=[new or old for new, old in zip(labels, coordinate.labels, strict=True)],
             role="circumstance" if parameter.is_circumstance else "disturbance",
-            unit="s" if self._in_seconds else "",
+            unit="s" if self.in_seconds else "",
         )
         if parameter.is_circumstance or coordinate.nominal is not None:
             return coordinate
@@ -110,7 +111,14 @@ class _ParameterValue:
         if not self._parameter.is_time:
             return values
         parts = self._clock.substeps if self._parameter.is_delay else 1
-        return self._clock.to_steps(values, self._in_seconds, parts)
+        return self._clock.to_steps(values, self.in_seconds, parts)
+
+    @property
+    def is_neutral_at_nominal(self) -> bool:
+        """Whether the value does nothing when it is nominal, in any environment."""
+        if (neutral := self._parameter.neutral) is None:
+            return False
+        return bool(self.column(np.array([self.coordinate("", neutral).nominal]))[0] == neutral)
 
     def extremes(self) -> Array:
         """Returns the elements of inputs that are worth a trial: each choice, or both bounds."""
@@ -119,7 +127,7 @@ class _ParameterValue:
 
     def _parse_number(self, value: Any, key: str) -> float:
         """Reads one number of the declaration; in seconds if any of its times has a unit."""
-        if self._in_seconds and (seconds := parse_duration(value)) is not None:
+        if self.in_seconds and (seconds := parse_duration(value)) is not None:
             return seconds
         try:
             number = math.nan if isinstance(value, bool) else float(value)
@@ -129,20 +137,20 @@ class _ParameterValue:
         if not math.isfinite(number) or (is_time and key != "normal" and not number.is_integer()):
             expected = _TIME_FORMS if is_time else "a number"
             raise SetupError(f"{self._name!r} should be {expected}, not {value!r:.60}.")
-        return number * self._clock.step_seconds if self._in_seconds and number else number
+        return number * self._clock.step_seconds if self.in_seconds and number else number
 
     def _check_limits(self, varying: Varying) -> Varying:
         """Returns the values with a normal distribution cut to the limits; refuses any beyond."""
         if self._parameter.takes_any:
             return varying
-        step = self._clock.step_seconds if self._in_seconds else 1
+        step = self._clock.step_seconds if self.in_seconds else 1
         least, most = self._parameter.least * step, self._parameter.most * step
         if varying.normal and not varying.range and least <= varying.normal[0] <= most:
             low, high = varying.bounds
             varying = varying.replace(range=[max(low, least), min(high, most)])
         numbers: Any = varying.choices or varying.bounds
         if min(numbers) < least or max(numbers) > most:
-            unit = "s" if self._in_seconds else ""
+            unit = "s" if self.in_seconds else ""
             span = f"from {least:g} to {most:g}{unit}" if most < math.inf else f"{least:g} or more"
             worst = min(numbers) if min(numbers) < least else max(numbers)
             raise SetupError(f"{self._name!r} should be {span}, not {worst:g}{unit}.")
@@ -161,45 +169,64 @@ class _ParameterValue:
         return float(np.clip(round(neutral) if varying.integer else neutral, *varying.bounds))
 
 
-class DeclaredDisturbance:
-    """One disturbance of a spec, checked against its kind."""
+@contextmanager
+def naming_errors(name: str, kind: str) -> Iterator[None]:
+    """Returns a context that puts a disturbance's name and kind before an error's text."""
+    try:
+        yield
+    except PolicyfuzzError as error:
+        subject = f"The disturbance {name!r} of the kind {kind!r:.60}"
+        raise type(error)(f"{subject} is refused. {error}") from error
 
-    def __init__(self, name: str, spec: DisturbanceSpec, clock: Clock) -> None:
+
+class DeclaredDisturbance:
+    """One disturbance of a spec, or one of its events, checked against its kind."""
+
+    def __init__(self, name: str, spec: DisturbanceSpec, clock: Clock, number: int = 0) -> None:
         """Looks up the disturbance's kind, and parses and checks the keys that it is given."""
-        self.name, self._kind_name = name, spec.kind
-        with self._prefix_errors_with_name():
-            self.kind = kind = find_disturbance_kind(spec.kind)
-            written = spec.parameters
-            self._parameters = {**kind.parameters_for(written), **kind.window}
-            self._check_keys(written)
-            self._text = {k: _parse_text(k, written[k]) for k in kind.settings if k in written}
-            self._only = _parse_only(written["only"]) if "only" in written else ()
-            self._amounts = {
-                key: _ParameterValue(key, parameter, written[key], clock)
-                for key, parameter in self._parameters.items()
-                if key in written
-            }
+        self.disturbance, self.number, self.kind_name = name, number, spec.kind
+        self.name = event_name(name, number)
+        self.kind = kind = find_disturbance_kind(spec.kind)
+        written = spec.parameters
+        self._parameters = {**kind.parameters_for(written), **kind.window}
+        self._check_keys(written)
+        self._text = {k: _parse_text(k, written[k]) for k in kind.settings if k in written}
+        self._only = _parse_only(written["only"]) if "only" in written else ()
+        self._amounts = {
+            key: ParameterValue(key, parameter, written[key], clock)
+            for key, parameter in self._parameters.items()
+            if key in written
+        }
+        self._sizes = [key for key in self._amounts if not self._parameters[key].is_circumstance]
         self._varying = [key for key, amount in self._amounts.items() if amount.varies]
         self.coordinates: list[Coordinate] = []
         """A coordinate of the input space for each parameter that varies, after `try_out`."""
 
-    @contextmanager
-    def _prefix_errors_with_name(self) -> Iterator[None]:
-        """Returns a context that puts the disturbance's name and kind before an error's text."""
-        try:
-            yield
-        except PolicyfuzzError as error:
-            subject = f"The disturbance {self.name!r} of the kind {self._kind_name!r:.60}"
-            raise type(error)(f"{subject} is refused. {error}") from error
+    @property
+    def dim(self) -> int:
+        """The number of parameters that vary."""
+        return len(self._varying)
+
+    @property
+    def is_neutral_at_nominal(self) -> bool:
+        """Whether it has amounts, and does nothing when they are all nominal."""
+        amounts = [self._amounts[key] for key in self._sizes]
+        return bool(amounts) and all(amount.is_neutral_at_nominal for amount in amounts)
+
+    def has_amount(self, values: Arrays) -> Array:
+        """Marks the episodes in which not every amount is neutral, or all if it has no amounts."""
+        is_off = [values[key] != self._parameters[key].neutral for key in self._sizes]
+        return np.asarray(np.any(is_off, axis=0) if is_off else np.ones(len(values["at"]), bool))
 
     def try_out(
-        self, physics: Physics, new_context: Callable[[Array], BatchContext]
+        self, physics: Physics, new_context: Callable[[Array], BatchContext], earliest: int = 0
     ) -> Disturbance:
         """Finds the coordinates, and returns the disturbance after a trial at their extremes.
 
-        The trial finds errors early. `new_context` makes a batch's context from its seeds.
+        The trial finds errors early. `new_context` makes a batch's context from its seeds, and
+        `earliest` is the first step at which the events before this one let it start.
         """
-        with self._prefix_errors_with_name():
+        with naming_errors(self.disturbance, self.kind_name):
             for key in self._varying:
                 neutral = self._parameters[key].neutral
                 if neutral is None:
@@ -209,11 +236,12 @@ class DeclaredDisturbance:
                 )
             inputs = self.extremes()
             context = new_context(np.zeros(len(inputs), np.uint64))
-            trial = self.start(context, inputs)
-            if (start := trial.starts.min()) >= context.horizon:
+            trial = self.start(context, self.values(inputs))
+            if (start := max(earliest, trial.starts.min())) >= context.horizon:
+                subject = f"Its event {self.number}" if self.number else "It"
                 raise SetupError(
-                    f"It would never act: it starts at step {start:,}, and episodes end after "
-                    f"{context.horizon:,} steps."
+                    f"{subject} would never act: it starts at step {start:,}, and episodes end "
+                    f"after {context.horizon:,} steps."
                 )
             if (trial.ends == trial.starts).all():
                 raise SetupError("It would never act: 'lasts' is no more than half a step.")
@@ -221,11 +249,8 @@ class DeclaredDisturbance:
                 trial.try_out(row, physics)
         return trial
 
-    def start(self, context: BatchContext, inputs: Array, is_disabled: bool = False) -> Disturbance:
-        """Returns the disturbance set up for one batch. `inputs` has a column per coordinate."""
-        values = self.values(inputs)
-        if is_disabled:
-            values["at"] = np.full(len(inputs), context.horizon + 1)
+    def start(self, context: BatchContext, values: Arrays) -> Disturbance:
+        """Returns the disturbance set up for one batch, whose episodes have these `values`."""
         return self.kind(self.name, context, values, list(self._amounts), self._text, self._only)
 
     def values(self, inputs: Array) -> Arrays:
@@ -250,6 +275,8 @@ class DeclaredDisturbance:
         kind = self.kind
         window = kind.window if kind.takes_window else ()
         known = [*kind.parameters_for(written), *window, *kind.settings]
+        if kind.takes_window:
+            known += SEQUENCE_KEYS
         if kind.takes_only:
             known.append("only")
         for key in written:
