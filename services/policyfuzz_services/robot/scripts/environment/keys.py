@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.events import SEQUENCE_KEYS
 from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
@@ -44,7 +45,9 @@ def is_foreseeable(env: EnvironmentSpec) -> bool:
         if not str(disturbance.parameters.get("path")).startswith("model.")
         or disturbance.kind != "attribute"
     ]
-    return _FORESEEABLE_KINDS.issuperset(kinds) and kinds.count("action_delay") <= 1
+    delays = [d.parameters for d in env.disturbances.values() if d.kind == "action_delay"]
+    has_one_delay = len(delays) <= 1 and all(delay.get("times", 1) == 1 for delay in delays)
+    return _FORESEEABLE_KINDS.issuperset(kinds) and has_one_delay
 
 
 def check_script_keys(env: EnvironmentSpec) -> ScriptSpec:
@@ -72,7 +75,7 @@ def check_script_keys(env: EnvironmentSpec) -> ScriptSpec:
                 f"or {_DERIVE}."
             )
         if disturbance.kind == "command":
-            commands |= disturbance.parameters.keys() - {"at", "lasts"}
+            commands |= disturbance.parameters.keys() - {"at", "lasts", *SEQUENCE_KEYS}
     if others := sorted(commands - set(SPEED_COMMANDS)):
         raise SetupError(
             f"A script can be given the commands {', '.join(SPEED_COMMANDS)}, and not "
