@@ -18,7 +18,8 @@ from policyfuzz_services.robot.spec import RobotSpec
 
 CONTACT_SENSOR = "policyfuzz contact"
 _CONTACT_FIELDS = (mujoco.mjtConDataField.mjCONDATA_FOUND, mujoco.mjtConDataField.mjCONDATA_POS)
-_STRONGEST_CONTACT = 2
+_STRONGEST_CONTACT, _NET_FORCE = 2, 3
+FORCE_SENSOR = "policyfuzz force"
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,20 @@ def compile_scene(
     with_contacts: bool = False,
     counters: int = 0,
     with_slope: bool = False,
+    with_forces: bool = False,
 ) -> Scene:
     """Compiles a packed scene as a robot's keys complete it.
 
-    Terrain, foot sensors, contact counters and a slope are added on request.
+    Terrain, foot sensors, contact counters, a slope and force sensors are added on request.
     """
     return _compile(
-        packed, SceneRequest.of(robot), with_terrain, with_contacts, counters, with_slope
+        packed,
+        SceneRequest.of(robot),
+        with_terrain,
+        with_contacts,
+        counters,
+        with_slope,
+        with_forces,
     )
 
 
@@ -67,6 +75,7 @@ def _compile(
     with_contacts: bool,
     counters: int,
     with_slope: bool,
+    with_forces: bool,
 ) -> Scene:
     """Does the work of `compile_scene`, once for each combination of its arguments."""
     files = unpack_scene(packed)
@@ -80,9 +89,11 @@ def _compile(
             terrain.add_level_body(spec, plain)
         if with_terrain:
             terrain.add_tiles(spec, plain, geoms)
+        if with_forces:
+            _add_force_sensors(spec, plain, bodies)
         add_counters(spec, counters)
         feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
-        is_changed = with_terrain or with_slope or feet or counters
+        is_changed = with_terrain or with_slope or feet or counters or with_forces
         model = spec.compile() if is_changed else plain
         if with_slope:
             terrain.refer_to_level_body(model)
@@ -101,6 +112,19 @@ def _compile(
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())
         raise SetupError(f"MuJoCo cannot compile the scene: {problem:.400}.") from error
+
+
+def _add_force_sensors(spec: Any, model: Any, by_id: dict[int, Any]) -> None:
+    """Adds a sensor of the net contact force to each moving body that collides."""
+    for body in np.unique(model.geom_bodyid[can_collide(model) & ~is_ground(model)]).tolist():
+        by_id[body].name = by_id[body].name or f"policyfuzz body {body}"
+        spec.add_sensor(
+            name=f"{FORCE_SENSOR} {body}",
+            type=mujoco.mjtSensor.mjSENS_CONTACT,
+            objtype=mujoco.mjtObj.mjOBJ_BODY,
+            objname=by_id[body].name,
+            intprm=[1 << mujoco.mjtConDataField.mjCONDATA_FORCE.value, _NET_FORCE, 1],
+        )
 
 
 def _add_contact_sensors(spec: Any, model: Any, by_id: dict[int, Any]) -> list[int]:

@@ -119,7 +119,9 @@ class RobotModel:
         by_joint = np.where(model.jnt_actfrclimited[self.joints], by_joint, np.inf)
         return np.asarray(np.minimum(by_motor, by_joint))
 
-    def joints_named(self, patterns: Sequence[str] = ()) -> Array:
+    def joints_named(
+        self, patterns: Sequence[str] = (), purpose: str = "its observation or its motion"
+    ) -> Array:
         """Returns the ids of hinges and slides by name or pattern; by default the policy's."""
         if not patterns:
             return np.asarray(self.joints)
@@ -136,7 +138,7 @@ class RobotModel:
                 for joint in mujoco_model.driven_joints(model, np.array([motor]))
             }
             wanted = [name if name in names else driven.get(name, name) for name in patterns]
-            matches = match_names(wanted, names, "its observation or its motion", "joint")
+            matches = match_names(wanted, names, purpose, "joint")
             self._selections[key] = np.array([joint for joint in matches if names[joint]], int)
         return self._selections[key]
 
