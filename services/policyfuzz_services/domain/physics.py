@@ -17,6 +17,8 @@ Number: TypeAlias = Any
 Vector: TypeAlias = tuple[Number, Number, Number]
 Only: TypeAlias = Sequence[int | str]
 """The indices and names that a disturbance is limited to. An empty sequence means all."""
+UNBOUNDED = 1e9
+"""A speed, or a factor on a torque, that is too large to bound anything."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,48 @@ class Physics:
     def scale_damping(self, scale: Amount, only: Only) -> None:
         """Multiplies the damping of the joints by `scale`."""
         raise _unsupported_error("damping")
+
+    def gains(self, only: Only = ()) -> tuple[float, float]:
+        """Returns the largest stiffness and the largest damping of the joints' servos."""
+        raise _unsupported_error("servos")
+
+    def scale_gains(self, kp: Amount, kd: Amount, only: Only) -> None:
+        """Multiplies the servos' stiffness by `kp`, and their damping by `kd`."""
+        raise _unsupported_error("servos")
+
+    def armature(self, only: Only = ()) -> float:
+        """Returns the largest armature of the driven joints."""
+        raise _unsupported_error("armature")
+
+    def change_armature(self, scale: Amount, add: Amount, only: Only) -> None:
+        """Scales the armature of the driven joints, and adds to it."""
+        raise _unsupported_error("armature")
+
+    def joint_friction(self, only: Only = ()) -> float:
+        """Returns the largest dry friction of the driven joints."""
+        raise _unsupported_error("joint friction")
+
+    def change_joint_friction(
+        self, scale: Amount, add: Amount, share: Amount | None, only: Only
+    ) -> None:
+        """Scales the driven joints' dry friction, and adds a torque and a share of their limits."""
+        raise _unsupported_error("joint friction")
+
+    def check_motor_lag(self, only: Only) -> None:
+        """Raises `SetupError` unless `lag_motors` can serve these motors."""
+        raise _unsupported_error("lag of motors")
+
+    def lag_motors(self, seconds: Amount, only: Only) -> None:
+        """Adds to the time constant with which the motors' torques go on from their last values."""
+        raise _unsupported_error("lag of motors")
+
+    def set_torque_curve(self, no_load_speed: Amount, stall: Amount, only: Only) -> None:
+        """Bounds each torque by a line from `stall` times its limit to 0 at `no_load_speed`."""
+        raise _unsupported_error("torque-speed curve")
+
+    def soften_ground(self, sink: Number) -> None:
+        """Softens the ground, so that the standing robot sinks deeper by so many metres."""
+        raise _unsupported_error("softness of the ground")
 
     def tilt_gravity(self, angle: float, heading: float) -> None:
         """Tilts gravity, in radians. A positive angle makes the ground rise along the heading."""

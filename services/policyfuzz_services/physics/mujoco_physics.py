@@ -22,6 +22,9 @@ from policyfuzz_services.domain.physics import (
 )
 from policyfuzz_services.physics import mujoco_model
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction, overrides_friction
+from policyfuzz_services.physics.mujoco_dc_motors import DcMotors
+from policyfuzz_services.physics.mujoco_joints import DrivenJoints
+from policyfuzz_services.physics.mujoco_soft_ground import SoftGround, soften
 
 
 class MujocoPhysics(Physics, ABC):
@@ -32,6 +35,8 @@ class MujocoPhysics(Physics, ABC):
     """
 
     signal_names: Sequence[str] = ("qpos", "qvel", "sensor")
+    has_stated_gains = False
+    """Whether the servos' gains are the user's keys, and not the scene's own."""
 
     def __init__(self) -> None:
         self._authors_of_constants: set[Hashable] = set()
@@ -66,6 +71,15 @@ class MujocoPhysics(Physics, ABC):
     @abstractmethod
     def set_constants(self) -> None:
         """Recomputes what MuJoCo derives from the masses and the geometry."""
+
+    @property
+    @abstractmethod
+    def soft_ground(self) -> SoftGround:
+        """The object that measures how deep this model's robot sinks."""
+
+    @abstractmethod
+    def measure_softening(self, ground: SoftGround, sink: Number) -> Number:
+        """Returns the `softening` for a sink, in each episode's model as it is now."""
 
     def assign(self, name: str, index: Any, value: Any) -> None:
         """Sets the elements of a field at `index`, and saves the old ones."""
@@ -176,6 +190,7 @@ class MujocoPhysics(Physics, ABC):
     def scale_motors(self, scale: Amount, only: Only) -> None:
         """Scales plain motors' gears and servos' gains, with their limits."""
         layout, motors = self.layout, self.motors(only)
+        self.check_motors_act()
         if (layout.actuator_biastype[motors] > mujoco.mjtBias.mjBIAS_AFFINE.value).any():
             raise SetupError("Muscles and an actuator's own force law cannot be scaled.")
         is_plain = layout.actuator_biastype[motors] == mujoco.mjtBias.mjBIAS_NONE.value
@@ -215,6 +230,46 @@ class MujocoPhysics(Physics, ABC):
     def driven(self) -> Sequence[int]:
         """The id of the actuator of each element of the action."""
         return range(self.layout.nu)
+
+    @property
+    def is_speed_servo(self) -> Array:
+        """Marks the actuators whose control is a speed that their damping follows."""
+        gain, (_, kp, kd) = self.layout.actuator_gainprm[:, 0], -self.layout.actuator_biasprm.T[:3]
+        return np.asarray((kp == 0) & (kd != 0) & (gain == kd))
+
+    def check_motors_act(self) -> None:
+        """Raises `SetupError` if the joints are driven by something else than the actuators."""
+
+    def gains(self, only: Only = ()) -> tuple[float, float]:
+        return DrivenJoints(self, only).gains()
+
+    def scale_gains(self, kp: Amount, kd: Amount, only: Only) -> None:
+        DrivenJoints(self, only).scale_gains(kp, kd)
+
+    def armature(self, only: Only = ()) -> float:
+        return DrivenJoints(self, only).armature()
+
+    def change_armature(self, scale: Amount, add: Amount, only: Only) -> None:
+        DrivenJoints(self, only).change_armature(scale, add)
+
+    def joint_friction(self, only: Only = ()) -> float:
+        return DrivenJoints(self, only).friction()
+
+    def change_joint_friction(
+        self, scale: Amount, add: Amount, share: Amount | None, only: Only
+    ) -> None:
+        DrivenJoints(self, only).change_friction(scale, add, share)
+
+    def set_torque_curve(self, no_load_speed: Amount, stall: Amount, only: Only) -> None:
+        DcMotors(self, only).set_curve(no_load_speed, stall)
+
+    def soften_ground(self, sink: Number) -> None:
+        ground = self.soft_ground
+        factor = self.measure_softening(ground, sink)
+        for solref, solimp, index in ground.places():
+            softer = soften(self.layout, self.read(solref)[index], self.read(solimp)[index], factor)
+            self.assign(solref, index, softer[0])
+            self.assign(solimp, index, softer[1])
 
     def damping(self, only: Only = ()) -> float:
         """Returns the largest coefficient of damping of the selected joints and their actuators."""

@@ -93,8 +93,10 @@ class RobotBatch:
             self.level_frames = LevelFrames(physics, pivot)
         self._qpos, self._qvel, self._ctrl = map(physics.state, ("qpos", "qvel", "ctrl"))
         motions = ("cvel", "subtree_com") if setup.scene.feet else ()
+        speeds = ("actuator_velocity",) if setup.has_torque_curve else ()
         self._last_substep = {
-            name: physics.output(name).copy() for name in ("qfrc_actuator", "sensordata", *motions)
+            name: physics.output(name).copy()
+            for name in ("qfrc_actuator", "sensordata", *motions, *speeds)
         }
         self._outputs_read: dict[str, None] = {}
         self._is_recorded = self._has_stale_terms = any(term.stale for term in setup.spec.terms)

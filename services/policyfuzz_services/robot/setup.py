@@ -9,6 +9,7 @@ from policyfuzz_services.domain.formulas.syntax import KEYWORDS
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import horizon_in_steps
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction
+from policyfuzz_services.physics.mujoco_soft_ground import SoftGround
 from policyfuzz_services.robot.notices import NOTHING_CAN_FAIL
 from policyfuzz_services.robot.physics.kinds import needs_terrain
 from policyfuzz_services.robot.scene.compiling import compile_scene
@@ -53,7 +54,15 @@ class RobotSetup:
 
         def build(counters: int) -> None:
             """Compiles the scene with so many contact counters, and sets up the model and task."""
-            self.scene = compile_scene(scene, spec, has_terrain, reads_slip, counters, has_slope)
+            self.scene = compile_scene(
+                scene,
+                spec,
+                has_terrain,
+                reads_slip,
+                counters,
+                has_slope,
+                with_lag="motor_lag" in kinds,
+            )
             self.robot = RobotModel(self.scene.model, spec, self.scene.added_actuators)
             self.robot.notices += [
                 *self.scene.notices,
@@ -76,6 +85,7 @@ class RobotSetup:
         self.functions = {t.function: code.load(t.function) for t in spec.terms if t.function}
         self.signal_names = SIGNALS.names()
         self.command_names = command_names(spec)
+        self.has_torque_curve = any(d.kind == "torque_speed" for d in env.disturbances.values())
         self.texts = _expression_texts(env, spec)
         """Every formula and expression that the user has declared."""
 
@@ -108,6 +118,14 @@ class RobotSetup:
         robot = self.robot
         floor = robot.stance.floor if robot.base.can_fall else None
         return ContactFriction(robot.model, robot.standing, floor, robot.object)
+
+    @cached_property
+    def soft_ground(self) -> SoftGround:
+        """The object that measures how deep the standing robot sinks."""
+        robot = self.robot
+        if not robot.base.can_fall or self.spec.task_name == "manipulation":
+            raise SetupError("The robot does not stand on the ground, so it would do nothing.")
+        return SoftGround(robot.model, robot.standing.qpos, robot.base.body)
 
     @property
     def readable_names(self) -> list[str]:

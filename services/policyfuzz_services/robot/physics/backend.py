@@ -29,6 +29,7 @@ class MujocoBackend:
         self.model, self._batch = model, Batch(model, count, nthread=1)
         self._model_fields: Arrays = {}
         self._outputs: Arrays = {}
+        self._scratch_model: Any = None
         self._is_current, self._has_current_poses = np.zeros((2, count), bool)
 
     def state(self, name: str) -> Array:
@@ -44,6 +45,11 @@ class MujocoBackend:
     def varied_field(self, name: str) -> Array | None:
         """Returns a field of the model if episodes may differ in it; None if all share it."""
         return self._model_fields.get(name)
+
+    def scratch_model(self, row: int) -> Any:
+        """Returns a copy of one episode's model, which the next call overwrites."""
+        self._scratch_model = self._batch.get_model(row, self._scratch_model)
+        return self._scratch_model
 
     def set_constants(self, rows: Sequence[int]) -> None:
         """Recomputes what MuJoCo derives from the masses and the geometry of these episodes."""

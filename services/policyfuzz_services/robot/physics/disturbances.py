@@ -4,15 +4,18 @@ import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.physics import Number, Only, Rows, Vector
+from policyfuzz_services.domain.physics import Amount, Number, Only, Rows, Vector
 from policyfuzz_services.physics import mujoco_model
 from policyfuzz_services.physics.attributes import AttributePath
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction
+from policyfuzz_services.physics.mujoco_dc_motors import DcMotors
 from policyfuzz_services.physics.mujoco_physics import MujocoPhysics, slope_axis
+from policyfuzz_services.physics.mujoco_soft_ground import SoftGround
 from policyfuzz_services.robot.batch import Kick, RobotBatch
 from policyfuzz_services.robot.physics.fields import BatchFields
 from policyfuzz_services.robot.scene.terrain import CONTACT_FIELDS
@@ -20,6 +23,7 @@ from policyfuzz_services.robot.terms.commands import has_speed_commands
 
 _PLAIN_MOTOR_FIELDS = {"actuator_gear", "actuator_ctrlrange"}
 _POSE_FIELDS = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
+_DERIVE = "use the adapter that policyfuzz init derives from it"
 _TILE_FIELDS = {f"geom_{name}" for name in CONTACT_FIELDS}
 
 
@@ -31,7 +35,7 @@ class RobotPhysics(MujocoPhysics):
     def __init__(self, batch: RobotBatch, rows: Rows) -> None:
         super().__init__()
         self.rows, self._batch, self._robot = rows, batch, batch.robot
-        self._fields = BatchFields(batch)
+        self._fields, self.has_stated_gains = BatchFields(batch), batch.robot.has_stated_gains
         self.signal_names = (*MujocoPhysics.signal_names, *batch.setup.readable_names)
 
     def select(self, rows: Rows) -> "RobotPhysics":
@@ -81,6 +85,47 @@ class RobotPhysics(MujocoPhysics):
     @property
     def driven(self) -> Sequence[int]:
         return list(map(int, self._robot.motors))
+
+    @property
+    def is_speed_servo(self) -> Array:
+        """Marks the scene's velocity actuators and the servos of the policy's wheels."""
+        robot, is_servo = self._robot, super().is_speed_servo
+        is_damped = self.layout.actuator_biasprm[robot.motors, 2] != 0
+        is_servo[robot.motors] |= robot.wheels & is_damped
+        is_servo[robot.motors] &= robot.actions.controls != "torque"
+        return is_servo
+
+    def check_motors_act(self) -> None:
+        if self._robot.bypasses_motors:
+            raise SetupError(f"The script drives its joints past their actuators; {_DERIVE}.")
+
+    def check_motor_lag(self, only: Only) -> None:
+        if self._batch.setup.scene.lag_slots is None:
+            raise SetupError(f"A script's model has no state for a lagging torque; {_DERIVE}.")
+        if self.layout.opt.integrator == mujoco.mjtIntegrator.mjINT_RK4.value:
+            raise SetupError("The integrator RK4 is unstable with a short lag; choose another one.")
+        DcMotors(self, only).check()
+
+    def lag_motors(self, seconds: Amount, only: Only) -> None:
+        """Has MuJoCo filter the torques, from those of the last physics step on."""
+        batch, motors = self._batch, DcMotors(self, only)
+        slots, rows = batch.setup.scene.lag_slots, np.atleast_1d(self.rows)
+        assert slots is not None
+        motors.add_lag(seconds, slots)
+        last = batch.state.last_substep["qfrc_actuator"][batch.state.rows.searchsorted(rows)]
+        gears = self.read("actuator_gear")[motors.motors, 0].T
+        batch.physics.state("act")[np.ix_(rows, slots[motors.motors])] = (
+            last[:, motors.dofs] / gears
+        )
+
+    @property
+    def soft_ground(self) -> SoftGround:
+        return self._batch.setup.soft_ground
+
+    def measure_softening(self, ground: SoftGround, sink: Number) -> Number:
+        models = map(self._batch.physics.scratch_model, np.ravel(self.rows).tolist())
+        factors = list(map(ground.softening, models, np.ravel(sink).tolist()))
+        return np.reshape(factors, np.shape(sink))
 
     def signal(self, path: Sequence[int | str]) -> Callable[[], Array]:
         """Returns a function that reads a robot's or MuJoCo's signal in the running episodes."""

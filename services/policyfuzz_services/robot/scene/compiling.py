@@ -7,12 +7,14 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.physics.mujoco_contacts import can_collide, is_ground
 from policyfuzz_services.robot.scene import terrain
 from policyfuzz_services.robot.scene.completion import Completion, SceneRequest
 from policyfuzz_services.robot.scene.contacts import add_counters
+from policyfuzz_services.robot.scene.lag_states import add_lag_states, free_lag_states
 from policyfuzz_services.robot.scene.packing import MAIN_FILE, unpack_scene
 from policyfuzz_services.robot.spec import RobotSpec
 
@@ -40,6 +42,8 @@ class Scene:
     """How many of the mocap bodies are those of the file."""
     has_terrain: bool
     has_slope: bool
+    lag_slots: Array | None = None
+    """Each actuator's free place in `act`, if asked for. None for a model compiled elsewhere."""
 
 
 def compile_scene(
@@ -50,10 +54,12 @@ def compile_scene(
     counters: int = 0,
     with_slope: bool = False,
     with_forces: bool = False,
+    with_lag: bool = False,
 ) -> Scene:
     """Compiles a packed scene as a robot's keys complete it.
 
-    Terrain, foot sensors, contact counters, a slope and force sensors are added on request.
+    Terrain, foot sensors, contact counters, a slope, force sensors and the state of lagging
+    motors are added on request.
     """
     return _compile(
         packed,
@@ -63,6 +69,7 @@ def compile_scene(
         counters,
         with_slope,
         with_forces,
+        with_lag,
     )
 
 
@@ -76,6 +83,7 @@ def _compile(
     counters: int,
     with_slope: bool,
     with_forces: bool,
+    with_lag: bool,
 ) -> Scene:
     """Does the work of `compile_scene`, once for each combination of its arguments."""
     files = unpack_scene(packed)
@@ -91,9 +99,11 @@ def _compile(
             terrain.add_tiles(spec, plain, geoms)
         if with_forces:
             _add_force_sensors(spec, plain, bodies)
+        if with_lag:
+            add_lag_states(spec, plain)
         add_counters(spec, counters)
         feet = _add_contact_sensors(spec, plain, bodies) if with_contacts else []
-        is_changed = with_terrain or with_slope or feet or counters or with_forces
+        is_changed = with_terrain or with_slope or feet or counters or with_forces or with_lag
         model = spec.compile() if is_changed else plain
         if with_slope:
             terrain.refer_to_level_body(model)
@@ -108,6 +118,7 @@ def _compile(
             own_mocaps=plain.nmocap,
             has_terrain=with_terrain,
             has_slope=with_slope,
+            lag_slots=free_lag_states(model, plain) if with_lag else np.empty(0, int),
         )
     except ValueError as error:
         problem = " ".join(str(error).removeprefix("Error: ").split())

@@ -27,6 +27,9 @@ _FREE, _SLIDE = mujoco.mjtJoint.mjJNT_FREE.value, mujoco.mjtJoint.mjJNT_SLIDE.va
 class RobotModel:
     """A robot's MuJoCo model, set up for its policy, with joints in the policy's order."""
 
+    bypasses_motors = False
+    """Whether the joints are driven by applied forces, as some scripts do, and not by actuators."""
+
     def __init__(self, compiled: Any, spec: RobotSpec, added_actuators: int) -> None:
         """Copies the model, sets its timing and its servos, and finds the robot's parts."""
         self.model = model = copy.copy(compiled)

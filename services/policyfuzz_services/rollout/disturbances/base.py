@@ -32,6 +32,8 @@ class Parameter:
     """Whether the value is a time, which may have a unit. The disturbance gets it in steps."""
     is_delay: bool = False
     """Whether the time is a delay, which the disturbance gets in the context's substeps."""
+    is_continuous: bool = False
+    """Whether the time is a time constant, which the disturbance gets in seconds, unrounded."""
     is_circumstance: bool = False
     """Whether the value says when or where the disturbance acts, and not how much."""
     takes_any: bool = False

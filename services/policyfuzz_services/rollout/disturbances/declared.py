@@ -28,7 +28,10 @@ _BUILT_IN = {
         ),
         "rollout.disturbances.physical": (
             *("attribute", "push", "kick", "friction", "mass", "motor_strength", "damping"),
-            "slope",
+            *("slope", "soft_ground"),
+        ),
+        "rollout.disturbances.motors": (
+            *("gains", "armature", "joint_friction", "motor_lag", "torque_speed"),
         ),
         "robot.physics.kinds": ("command", "rough_ground", "steps"),
     }.items()
@@ -110,6 +113,8 @@ class ParameterValue:
             values = stored.astype(np.int64)
         if not self._parameter.is_time:
             return values
+        if self._parameter.is_continuous:
+            return values if self.in_seconds else values * self._clock.step_seconds
         parts = self._clock.substeps if self._parameter.is_delay else 1
         return self._clock.to_steps(values, self.in_seconds, parts)
 

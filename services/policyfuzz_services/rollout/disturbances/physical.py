@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -28,6 +29,8 @@ class PhysicalDisturbance(Disturbance):
     """Whether the change is made before its first step is observed, and not after."""
     takes_columns = False
     """Whether `apply` can serve several episodes at once, with a column for each of its values."""
+    comes_last = False
+    """Whether the change follows the others of its quantity, wherever it is written."""
 
     def apply(self, physics: Physics, values: Values) -> None:
         """Makes the change through the methods of `physics`, which saves the old values."""
@@ -36,7 +39,9 @@ class PhysicalDisturbance(Disturbance):
     def prepare(self) -> None:
         """Registers the disturbance with its quantity, and notes the steps at which it switches."""
         self._is_on = np.zeros(len(self.starts), dtype=bool)
-        self.context.changes[self.quantity].append(self)
+        peers = self.context.changes[self.quantity]
+        peers.append(self)
+        peers.sort(key=attrgetter("comes_last"))
         ahead = int(self.is_observed)
         edges = np.concatenate([self.starts[self.matters], self.ends[self.matters]]) - ahead
         self._edges = set(np.maximum(edges, 0).tolist())
@@ -191,7 +196,7 @@ class JointDisturbance(PhysicalDisturbance):
 
     takes_only = takes_columns = True
     spread_over: ClassVar[Sequence[str]] = ("scale",)
-    """The parameters that `spread` varies: those of them that are given, or else the first."""
+    """`spread` varies the first of these parameters that is given, or else the very first."""
 
     def values_of(self, rows: Rows) -> Values:
         """Returns the parameters' values, with a `PerJoint` for each that has a spread."""
@@ -203,7 +208,7 @@ class JointDisturbance(PhysicalDisturbance):
 
     def spread_parameters(self) -> Sequence[str]:
         """Returns the parameters that `spread` varies in this declaration."""
-        return [name for name in self.spread_over if name in self.given] or self.spread_over[:1]
+        return [*(name for name in self.spread_over if name in self.given), *self.spread_over][:1]
 
     def _draw(self, parameter: str, rows: Rows, count: int) -> Array:
         """Returns the amounts of the first `count` joints, with any episodes as a second axis."""
@@ -234,6 +239,18 @@ class Damping(JointDisturbance):
     def apply(self, physics: Physics, values: Values) -> None:
         """Scales the damping of the selected joints."""
         physics.scale_damping(values["scale"], self.only)
+
+
+class SoftGround(PhysicalDisturbance):
+    """Makes the ground yield, as a mat or a lawn does."""
+
+    parameters: ClassVar[Parameters] = {"sink": Parameter(least=0, most=0.1)}
+    # A contact's stiffness depends on its friction and on the masses, so those are settled first.
+    takes_columns = comes_last = True
+
+    def apply(self, physics: Physics, values: Values) -> None:
+        """Softens the ground's contacts."""
+        physics.soften_ground(values["sink"])
 
 
 class Slope(PhysicalDisturbance):

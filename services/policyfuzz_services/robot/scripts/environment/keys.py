@@ -24,6 +24,7 @@ GROUND_KINDS = ("slope", "rough_ground", "steps")
 # What these do depends on no state, and they only choose among a policy's actions.
 _FORESEEABLE_KINDS = {
     *("kick", "push", "friction", "mass", "motor_strength", "damping", "command"),
+    *("gains", "armature", "joint_friction", "torque_speed", "soft_ground"),
     *("action_delay", "action_dropout"),
 }
 _DERIVE = "use the adapter that policyfuzz init derives from the script"
