@@ -13,6 +13,13 @@ def crawl(observation):
     return np.sin(3 * observation[5:13] + observation[13]).astype(np.float32)
 
 
+def sway(observation):
+    """Drives Hopper or Ant by all of its positions and velocities."""
+    seen, motors = observation[:27], 3 if len(observation) == 11 else 8
+    weights = np.sin(np.outer(np.arange(1, motors + 1), np.arange(1, len(seen) + 1)))
+    return np.tanh(0.3 * weights @ seen).astype(np.float32)
+
+
 def balance(observation):
     return int(observation[2] + 0.5 * observation[3] > 0)
 

@@ -17,6 +17,7 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Count, Model, Positive, omitted_unless_set
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
+from policyfuzz_services.domain.sensors import Sensors
 from policyfuzz_services.domain.spaces import Spaces
 
 if TYPE_CHECKING:
@@ -224,6 +225,14 @@ class Substeps(ABC):
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         """Delays the given elements of the coming step's action by `substeps` physics steps."""
 
+    def expect_jitter(self, steps: int) -> None:
+        """Prepares to take the whole of a delay that varies, and stays under `steps` steps."""
+        raise NotImplementedError
+
+    def jitter_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
+        """Makes just the coming step's action arrive so many physics steps later still."""
+        raise NotImplementedError
+
     @abstractmethod
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
         """Returns the observations from `substeps` physics steps ago, after each step."""
@@ -258,6 +267,10 @@ class Episodes(ABC):
 
     def note_actions(self, rows: Array, actions: Array) -> None:  # noqa: B027 (optional)
         """Receives the policy's own actions before `step`, unchanged by any disturbance."""
+
+    def sense(self, observations: Arrays) -> Arrays:
+        """Returns the last step's true observations with any errors that the simulator models."""
+        return observations
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
         """Returns the policy's input for the disturbed observations, as by adding a history."""
@@ -304,6 +317,9 @@ class Environment(ABC):
     """Fallback for `step_seconds`. Using it gives a notice that blocks a gate."""
     substeps: int = 1
     """The parts of a step to which delays are rounded. Above 1, the episodes have `substeps`."""
+    has_exact_substeps: bool = True
+    """Whether a delay of part of a step is simulated, and not approximated."""
+    sensors: Sensors = Sensors()
     sensed: Spaces | None = None
     """The spaces before `Episodes.present`, if it has one."""
     observation_groups: Mapping[str, Sequence[int]] = {}

@@ -10,6 +10,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.physics import Only, select_indices
 from policyfuzz_services.physics.attributes import parse_path
 
 IndicesByName = dict[str, list[int]]
@@ -58,6 +59,25 @@ def driven_joints(model: Any, motors: Array) -> Array:
     """Returns the ids of the joints that these actuators drive, where they drive one."""
     drives_joint = model.actuator_trntype[motors] == mujoco.mjtTrn.mjTRN_JOINT.value
     return np.asarray(model.actuator_trnid[motors[drives_joint], 0])
+
+
+def select_single_axis_joints(model: Any, only: Only, motors: Array) -> list[int]:
+    """Returns the hinges and slides that `only` names, or whose `motors` it gives by index."""
+    slide = mujoco.mjtJoint.mjJNT_SLIDE.value
+    by_name = {
+        name: driven_joints(model, np.array(ids)).tolist()
+        for name, ids in actuator_ids_by_name(model).items()
+    }
+    by_name |= {model.joint(j).name: [j] for j in np.flatnonzero(model.jnt_type >= slide).tolist()}
+    by_name = {name: joints for name, joints in by_name.items() if name and joints}
+    chosen: set[int] = set()
+    for pick in only:
+        if isinstance(pick, str):
+            chosen.update(select_indices([pick], model.njnt, by_name, "joint"))
+        else:
+            picked = motors[select_indices([pick], len(motors), {}, "joint")]
+            chosen.update(driven_joints(model, picked).tolist())
+    return sorted(chosen)
 
 
 def base_body(model: Any) -> int:

@@ -17,7 +17,10 @@ _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
 )
 _ANYWHERE = {
-    "noisy or biased sensors": ("observation_noise", "observation_bias"),
+    "noisy or biased sensors": (
+        *("observation_noise", "observation_bias", "observation_drift"),
+        *("encoder_offset", "imu_tilt"),
+    ),
     "noisy or scaled actions": ("action_noise", "action_scale"),
     "latency": ("observation_delay", "action_delay"),
     "lost observations or actions": ("observation_dropout", "action_dropout"),

@@ -11,6 +11,7 @@ from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
 from policyfuzz_services.robot.scene.heights import HeightMeter
 from policyfuzz_services.robot.scene.terrain import LevelFrames, Terrain
+from policyfuzz_services.robot.sensors.errors import SensorErrors
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms.commands import Commands
@@ -81,6 +82,7 @@ class RobotBatch:
         self.physics = physics = MujocoBackend(robot.model, count)
         self.commands = Commands(setup.command_names, amounts)
         self.targets = JointTargets(robot, count)
+        self.sensor_errors = SensorErrors(robot, physics, count)
         self.last_actions = np.zeros((count, len(robot.joints)))
         self.steps = np.zeros(count, np.int64)
         self.kicks: list[Kick] = []
@@ -133,7 +135,8 @@ class RobotBatch:
         setup.starts.apply(physics, self.amounts)
         setup.task.place(self)
         angles = self._qpos[:, robot.positions]
-        self._ctrl[:, robot.motors] = self.targets.reset(angles, setup.task.starts_moving)
+        offsets = self.sensor_errors.calibrate_servos()
+        self._ctrl[:, robot.motors] = self.targets.reset(angles, setup.task.starts_moving, offsets)
         if noise := setup.spec.start.noise:
             draws = EpisodeNoise(splitmix64(~self._seeds.astype(np.uint64)))
             shares = draws.uniform(rows, len(robot.joints))

@@ -15,6 +15,7 @@ from policyfuzz_services.domain.input_space import SEED, InputSpace, Varying
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Trajectories
+from policyfuzz_services.domain.sensors import Sensors
 from policyfuzz_services.domain.spaces import OBSERVATION, Spaces, TensorSpec
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
@@ -22,6 +23,7 @@ from policyfuzz_services.robot.batch import RobotBatch
 from policyfuzz_services.robot.episodes import RobotEpisodes, extra_names
 from policyfuzz_services.robot.notices import COMMAND_UNJUDGED, NO_COMMAND_JUDGED, SUCCEEDS_AT_START
 from policyfuzz_services.robot.physics.disturbances import RobotPhysics
+from policyfuzz_services.robot.sensors.simulated import RobotSensors
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.state import RobotState
@@ -73,7 +75,8 @@ class RobotEnvironment(Environment):
             v.coordinate(k).replace(role="circumstance") for k, v in self._varying.items()
         ]
         space = InputSpace(coordinates=coordinates or [SEED])
-        with closing(self._new_batch(Cases.of(space.sample(1, np.random.default_rng(0))))) as trial:
+        example = Cases.of(space.sample(1, np.random.default_rng(0)))
+        with closing(self._new_batch(example)) as trial:
             state = trial.reset()
             self.frame = frame = self._make_frame(state)
             self._notices = [*setup.notices, *self._try_terms(state)]
@@ -84,6 +87,7 @@ class RobotEnvironment(Environment):
         self.action_groups = {name: [index] for index, name in enumerate(robot.names)}
         self.plotted_signals = setup.task.plotted_signals(list(setup.endings))
         self.sensed = self._make_spaces({OBSERVATION: (len(frame.names),)})
+        self.sensors = self._make_sensors(partial(self._new_batch, example))
         self.info = self._describe(space)
 
     def start(self, cases: Cases) -> Episodes:
@@ -124,6 +128,10 @@ class RobotEnvironment(Environment):
     def _make_frame(self, example: RobotState) -> ObservationFrame:
         """Returns the object that reads observations, given the state of one robot."""
         return ObservationFrame(self.setup.spec, example)
+
+    def _make_sensors(self, new_batch: Callable[[], RobotBatch]) -> Sensors:
+        """Returns what the observation measures. `new_batch` makes one robot for trials."""
+        return RobotSensors(self.setup, self.frame, new_batch)
 
     def _new_episodes(self, batch: RobotBatch, drawn: bool) -> RobotEpisodes:
         """Resets a batch, and returns its episodes."""

@@ -40,6 +40,14 @@ class RobotEpisodes(Episodes, Substeps):
         """Keeps the policy's undisturbed actions, which an observation may include."""
         self.batch.last_actions[rows] = actions
 
+    def sense(self, observations: Arrays) -> Arrays:
+        """Returns the frames as the sensors give them, with the errors of their calibration."""
+        state = self.batch.sensor_errors.sense(self.batch.state)
+        if state is self.batch.state:
+            return observations
+        self._frames = self._frame.read(state)
+        return {OBSERVATION: self._frames}
+
     def present(self, rows: Array, observations: Arrays) -> Arrays:
         """Adds the frames to each episode's history, and returns the policy's inputs."""
         frames = observations[OBSERVATION]
@@ -83,13 +91,19 @@ class RobotEpisodes(Episodes, Substeps):
         """Adds `substeps` physics steps of lag to these joints' targets in the coming step."""
         self.batch.targets.delay(rows, columns, substeps)
 
+    def expect_jitter(self, steps: int) -> None:
+        self.batch.targets.keep_longer(steps)
+
+    def jitter_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
+        self.batch.targets.jitter(rows, columns, substeps)
+
     def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
         """Returns the frames from `substeps` physics steps ago, built from recorded states."""
         late, state = self.batch.earlier_state(substeps)
         if state is None:
             return {OBSERVATION: self._frames}
         frames = self._frames.copy()
-        frames[late] = self._frame.read(state)
+        frames[late] = self._frame.read(self.batch.sensor_errors.sense(state))
         return {OBSERVATION: frames}
 
     def close(self) -> None:

@@ -63,6 +63,12 @@ def rotation_matrices(quaternions: Array) -> Array:
     return np.array(columns).T
 
 
+def apply_matrices(matrices: Array, vectors: Array) -> Array:
+    """Returns the product of each 3 x 3 matrix and its vector."""
+    x, y, z = (matrices[..., axis] * vectors[..., axis, None] for axis in range(3))
+    return np.asarray(x + y + z)
+
+
 def rotation_angles(first: Array, second: Array) -> Array:
     """Returns the angle of the shortest rotation between two orientations, in rad."""
     difference = quaternion_product(conjugate(first), second)

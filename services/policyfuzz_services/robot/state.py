@@ -73,6 +73,11 @@ class RobotState:
         """The state one physics step ago, which MuJoCo's sensors show after `mj_step`."""
         return self._before_last_substep or self
 
+    @property
+    def true(self) -> "RobotState":
+        """The state without the errors of any sensor, which is this one unless it is sensed."""
+        return self
+
     def output(self, name: str) -> Array:
         """Returns a field of MuJoCo's data, such as `xpos`, in MuJoCo's own world frame."""
         if (key := f"mujoco {name}") not in self.values:
@@ -92,6 +97,10 @@ class RobotState:
         sensors = np.where(self.robot.sensor_needs_forces, forces, current)
         frames = self.batch.level_frames
         return frames.level_sensors(self.rows, sensors) if frames else sensors
+
+    def sensor(self, name: str) -> Array:
+        """Returns the values of the scene's sensor with this name."""
+        return self.sensordata[:, self.robot.sensor_columns(name)]
 
     def commands(self, names: Sequence[str] = SPEED_COMMANDS) -> Array:
         """Returns the named commands as columns; by default the three speeds."""

@@ -114,6 +114,12 @@ def state_labels(spec: EnvironmentSpec, info: EnvironmentInfo) -> list[str]:
     return [name or f"state value {i}" for i, name in enumerate(observation_names(spec, info))]
 
 
+def raw_observation_names(spec: EnvironmentSpec, size: int) -> list[str]:
+    """Returns a standard task's observation names; none if a wrapper may change the values."""
+    is_changed = any("Observation" in wrapper.name for wrapper in spec.wrappers)
+    return [] if is_changed else _standard_names(spec, size)
+
+
 def _standard_names(spec: EnvironmentSpec, size: int) -> list[str]:
     """Returns the observation names of a standard Gymnasium task; none if its layout may differ."""
     family = spec.name.rsplit("-v", 1)[0]

@@ -265,7 +265,7 @@ class Pipeline(Episodes):
 
     def _apply_observation_stages(self, rows: Array, step: Step) -> Step:
         """Returns the step with the observations that the policy gets. The states stay true."""
-        seen = step.observations
+        seen = self.simulator.sense(step.observations)
         for stage in self._stages:
             seen = stage.observe(rows, seen)
         seen = self.simulator.present(rows, seen)

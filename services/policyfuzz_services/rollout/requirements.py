@@ -107,7 +107,8 @@ class SignalRecorder(Stage):
     def _find_reader(self, path: SignalPath) -> Reader:
         """Returns the function that reads a signal from a step, and refuses an unknown signal."""
         first, keys, context = str(path[0]), path[1:], self.context
-        if first in self._disturbances:
+        # A disturbance may be named `tilt`, which is also a signal of the default requirements.
+        if first in self._disturbances and first not in context.physics.signal_names:
             if (count := len(self._events[first, "active"])) > 1:
                 raise SetupError(
                     f"A sequence has the signals {first}.active, for any of its events, and "

@@ -73,7 +73,8 @@ class Scenario(Environment):
         events = declared.schedule.events
         changes_physics = any(event.declared.kind.needs_physics for event in events)
         reads_physics = any(p[0] not in (*BUILT_IN_SIGNALS, *names) for p in requirements.paths)
-        self._uses_physics = changes_physics or reads_physics
+        # A robot's physics costs nothing to hand over, and a drift of its heading needs it.
+        self._uses_physics = changes_physics or reads_physics or inner.info.robot is not None
         declared.try_out()
         added = declared.schedule.coordinates
         inner_space = inner.info.input_space
@@ -236,6 +237,9 @@ class _Declarations:
             action_groups=self._environment.action_groups,
             seeds=seeds,
             substeps_per_step=self._environment.substeps,
+            has_exact_substeps=self._environment.has_exact_substeps,
+            clock=self.clock,
+            sensors=self._environment.sensors,
         )
 
     def try_out(self) -> None:
@@ -385,7 +389,7 @@ def _observation_groups(
         for index, name in enumerate(observation_names(spec, info)):
             if name:
                 groups[name] = [*groups.get(name, ()), index]
-    return groups
+    return groups | {k: v for k, v in environment.sensors.groups.items() if k not in groups}
 
 
 def _blank_step(info: EnvironmentInfo) -> Step:

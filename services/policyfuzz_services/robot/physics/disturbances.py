@@ -19,6 +19,7 @@ from policyfuzz_services.physics.mujoco_soft_ground import SoftGround
 from policyfuzz_services.robot.batch import Kick, RobotBatch
 from policyfuzz_services.robot.physics.fields import BatchFields
 from policyfuzz_services.robot.scene.terrain import CONTACT_FIELDS
+from policyfuzz_services.robot.sensors.errors import SensorErrors
 from policyfuzz_services.robot.terms.commands import has_speed_commands
 
 _PLAIN_MOTOR_FIELDS = {"actuator_gear", "actuator_ctrlrange"}
@@ -71,6 +72,11 @@ class RobotPhysics(MujocoPhysics):
     @property
     def contact_friction(self) -> ContactFriction:
         return self._batch.setup.friction
+
+    @property
+    def sensor_errors(self) -> SensorErrors:
+        """The errors of the sensors of all the batch's robots."""
+        return self._batch.sensor_errors
 
     def geoms(self, only: Only) -> Array:
         """Returns the selected geoms' ids, with the terrain's tiles if the floor is selected."""

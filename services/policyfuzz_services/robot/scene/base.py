@@ -52,6 +52,17 @@ class Base:
         """Whether the base is free to move up and down."""
         return self._height_index is not None
 
+    @property
+    def turns_freely(self) -> bool:
+        """Whether a free joint or a ball gives the base its orientation."""
+        return bool(self._joints) and self._model.jnt_type[self._joints[-1]] in (_FREE, _BALL)
+
+    @property
+    def rotation_places(self) -> tuple[int, int]:
+        """Where the quaternion lies in `qpos`, and the spin in `qvel`, if the base turns freely."""
+        joint, skipped = self._joints[-1], 0 if self.free_position is None else 3
+        return self._model.jnt_qposadr[joint] + skipped, self._model.jnt_dofadr[joint] + skipped
+
     def height(self, qpos: Array) -> float:
         """Returns the z of a base that can fall, in one `qpos`."""
         return float(qpos[self._height_index] + self._height_offset)

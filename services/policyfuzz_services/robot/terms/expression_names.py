@@ -12,6 +12,12 @@ from policyfuzz_services.robot.terms.registry import OBSERVATIONS, SIGNALS
 
 _FRAME_PARTS = ("position", "quaternion", "rotation", "linear_velocity", "angular_velocity")
 _PARTS = {"body": _FRAME_PARTS, "site": _FRAME_PARTS, "joint": ("angle", "velocity")}
+# In an observation, a robot computes these from its sensors. Other signals need the true state.
+_ESTIMATED_SIGNALS = (
+    *("tilt", "forward_speed", "sideways_speed", "turn_speed", "speed_error", "turn_error"),
+    *("anchor_position_error", "anchor_orientation_error", "gravity_error", "joint_error"),
+    "joint_limit_share",
+)
 _NAMED_ONLY = ("sensor", "command")
 _PLAIN_NAMES = ("time", "pi", "qpos", "qvel")
 
@@ -39,7 +45,7 @@ def read(path: Sequence[str], state: RobotState) -> Array:
         case ["qpos" | "qvel"]:
             return state.level_coordinates()[first == "qvel"]
         case ["sensor", name]:
-            return _squeezed(state.sensordata[:, robot.sensor_columns(name)])
+            return _squeezed(state.sensor(name))
         case ["command", name]:
             return state.commands([name])[:, 0]
         case ["joint", name, "angle"]:
@@ -70,7 +76,7 @@ def _term_value(name: str, state: RobotState) -> Array:
     """Returns the value of a signal, or of an observation term with its default parameters."""
     signals = state.batch.setup.signal_names
     if name in signals:
-        return SIGNALS.find(name).function(state)
+        return SIGNALS.find(name).function(state if name in _ESTIMATED_SIGNALS else state.true)
     if name not in OBSERVATIONS.built_in and name not in OBSERVATIONS.names():
         known = [*reserved_names(), *signals, *state.batch.setup.expressions.quantities]
         raise SetupError(f"There is no {name!r:.60}; {suggest(name, sorted(known))}")

@@ -51,12 +51,18 @@ class ObservationFrame:
             self.layouts[name or OBSERVATION] = HistoryLayout(group, spans, has_axis=bool(name))
         self.groups = dict(self.groups)
         scales = [np.resize(part.term.scale, len(part.columns)) for part in self._parts]
-        self._scale = np.concatenate(scales)
+        self.scales = np.concatenate(scales)
+        """The factor on each value of a frame."""
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of the policy's inputs for one episode, by its name."""
         return {name: layout.shape for name, layout in self.layouts.items()}
+
+    @property
+    def term_columns(self) -> list[tuple[Term, range]]:
+        """Each term of a frame, with its columns."""
+        return [(part.term, part.columns) for part in self._parts]
 
     def read(self, state: RobotState) -> Array:
         """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
@@ -67,7 +73,7 @@ class ObservationFrame:
                 label = part.term.label
                 raise EpisodeError(f"The term {label} should always give {len(columns)} numbers.")
             frame[:, columns.start : columns.stop] = _clip(values, part.term.clip)
-        frame *= self._scale
+        frame *= self.scales
         return _clip(frame, self._clip).astype(np.float32)
 
     def _columns_of(self, term: Term, earlier: list[_FramePart], example: RobotState) -> range:

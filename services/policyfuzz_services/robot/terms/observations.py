@@ -154,7 +154,7 @@ def step_count(state: RobotState) -> Array:
 @observation_term()
 def sensor(state: RobotState, *, name: str) -> Array:
     """The values of the scene's sensor with this `name`."""
-    return state.sensordata[:, state.robot.sensor_columns(name)]
+    return state.sensor(name)
 
 
 @observation_term()

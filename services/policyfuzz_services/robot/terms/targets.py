@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,11 +15,13 @@ from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms.registry import ACTIONS, ActionFunction
 from policyfuzz_services.robot.terms.spec import ActionTerm
 from policyfuzz_services.robot.values import PerJoint, match_names, per_joint
+from policyfuzz_services.rollout.disturbances.delays import newest_arrivals
 
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scene.model import RobotModel
 
 _PLAIN_TERM = "position"
+_FOLLOWING_TERMS = ("relative", "incremental")
 # Each disturbance can add less than one step of lag, unless it has called `keep_longer`, and
 # `target_delay` up to one.
 _KEPT_TARGETS = limits.DISTURBANCES + 2
@@ -53,7 +56,10 @@ class ActionLayout:
         self.controls = np.empty(len(joints), object)
         """What each joint's target is: "angle", "speed" or "torque"."""
         self.is_plain, self.is_relative = np.zeros((2, len(joints)), bool)
+        self.follows_angle = np.zeros(len(joints), bool)
+        """Marks the joints whose targets are built on their own measured angles."""
         for term in self.terms:
+            self.follows_angle[term.columns] = term.keys.term in _FOLLOWING_TERMS
             self.controls[term.columns] = term.registered.control
             self.is_plain[term.columns] = term.keys.term == _PLAIN_TERM
             self.is_relative[term.columns] = term.registered.is_relative
@@ -86,7 +92,10 @@ class ActionLayout:
 
 
 class JointTargets:
-    """The recent targets of the joints in each episode of a batch."""
+    """The recent targets of the joints in each episode of a batch.
+
+    A target is in the terms of the joint's encoder. A control is the true angle that it stands for.
+    """
 
     def __init__(self, robot: "RobotModel", count: int) -> None:
         self._robot, self._layout = robot, robot.actions
@@ -94,16 +103,23 @@ class JointTargets:
         self._ring = np.empty((count, _KEPT_TARGETS, len(robot.joints)))
         self._lags: Array | None = None
         self._late_controls = np.empty((count, robot.decimation, robot.model.nu))
+        self._encoder_offsets: Array | None = None
+        self._coming_jitter: Array | None = None
+        self._longest_jitter = 0
 
-    def reset(self, angles: Array, holds_start: bool) -> Array:
-        """Sets and returns the targets before the first action, given the joints' start angles.
+    def reset(
+        self, angles: Array, holds_start: bool, encoder_offsets: Array | None = None
+    ) -> Array:
+        """Sets the targets before the first action, given the start angles; returns their controls.
 
         They are those of a zero action, or with `holds_start` those that keep the angles.
         """
+        self._encoder_offsets = encoder_offsets
+        measured = angles if encoder_offsets is None else angles + encoder_offsets
         holds = self._robot.has_angle_target & (self._layout.is_relative | holds_start)
-        targets = np.where(holds, angles, self.offsets)
+        targets = np.where(holds, measured, self.offsets)
         self._ring[:] = targets[:, None]
-        return targets
+        return targets if encoder_offsets is None else np.asarray(targets - encoder_offsets)
 
     def keep_longer(self, steps: int) -> None:
         """Makes room for `steps` more steps of lag, between `reset` and the first action."""
@@ -114,8 +130,10 @@ class JointTargets:
         return np.asarray(self._ring[rows, (steps - 1) % self._ring.shape[1]])
 
     def update(self, state: RobotState, actions: Array) -> Array:
-        """Computes, keeps and returns the targets for the actions that are taken in `state`."""
+        """Computes and keeps the targets for the actions in `state`, and returns their controls."""
         layout = self._layout
+        if not layout.is_plain.all():
+            state = state.batch.sensor_errors.sense(state)
         targets = self.offsets + layout.scale * actions
         for term in layout.terms:
             keys, columns = term.keys, term.columns
@@ -129,6 +147,8 @@ class JointTargets:
         if layout.bounds:
             targets = targets.clip(*layout.bounds)
         self._ring[state.rows, state.steps % self._ring.shape[1]] = targets
+        if self._encoder_offsets is not None:
+            targets = targets - self._encoder_offsets[state.rows]
         return np.asarray(targets)
 
     def delay(self, rows: Array, columns: Array, substeps: Array) -> None:
@@ -137,28 +157,56 @@ class JointTargets:
             self._lags = np.zeros((len(self._ring), len(self.offsets)), np.int64)
         self._lags[rows[:, None], columns] += substeps[:, None]
 
+    def jitter(self, rows: Array, columns: Array, substeps: Array) -> None:
+        """Adds `substeps` physics steps to the way of just the coming step's targets."""
+        if self._coming_jitter is None:
+            self._coming_jitter = np.zeros((len(self._ring), len(self.offsets)), np.int64)
+        self._coming_jitter[rows[:, None], columns] += substeps[:, None]
+
     def delayed_controls(self, rows: Array, steps: Array, ctrl: Array) -> Array | None:
         """Returns `ctrl` for each physics step of the coming step; None with no delay."""
         if self._lags is None:
             return None
         lags, self._lags = self._lags[rows], None
         robot, ring = self._robot, self._ring
+        slots = (steps[:, None, None] - self._ages(rows, steps, _shared(lags))) % ring.shape[1]
+        if slots.shape[2] == 1:
+            targets = ring[rows[:, None], slots[..., 0]]
+        else:
+            targets = ring[rows[:, None, None], slots, np.arange(lags.shape[1])]
+        if self._encoder_offsets is not None:
+            targets -= self._encoder_offsets[rows, None]
         # In a buffer that is kept, since memory of this size would come fresh from the system.
         controls = self._late_controls[: len(rows)]
         if len(robot.motors) < robot.model.nu:
             controls[:] = ctrl[rows, None]
-        # At each physics step a joint gets the target of the policy step that was so long ago.
-        substeps = steps[:, None] * robot.decimation + np.arange(robot.decimation)
-        is_uniform = (lags == lags[:, :1]).all()
-        slots = (
-            substeps[..., None] - lags[:, None, : 1 if is_uniform else None]
-        ) // robot.decimation
-        slots %= ring.shape[1]
-        if is_uniform:
-            controls[..., robot.motors] = ring[rows[:, None], slots[..., 0]]
-        else:
-            controls[..., robot.motors] = ring[rows[:, None, None], slots, np.arange(lags.shape[1])]
+        controls[..., robot.motors] = targets
         return controls
+
+    def _ages(self, rows: Array, steps: Array, lags: Array) -> Array:
+        """Returns how many steps old the target is that acts, as (rows, physics steps, joints).
+
+        The last axis has the length 1 if all joints are delayed alike.
+        """
+        decimation, length = self._robot.decimation, self._ring.shape[1]
+        if self._coming_jitter is None:
+            return np.asarray(-((np.arange(decimation)[:, None] - lags[:, None]) // decimation))
+        coming, self._coming_jitter = self._coming_jitter[rows], None
+        self._jitters[rows, steps % length] = coming
+        self._longest_jitter = max(self._longest_jitter, coming.max())
+        ages = np.arange((lags.max() + self._longest_jitter) // decimation + 1)
+        jitters = self._jitters[rows[:, None], (steps[:, None] - ages) % length]
+        return newest_arrivals(_shared(jitters) + lags[:, None], decimation)
+
+    @cached_property
+    def _jitters(self) -> Array:
+        """The further lag of each target in the ring, in physics steps."""
+        return np.zeros(self._ring.shape, np.int64)
+
+
+def _shared(values: Array) -> Array:
+    """Returns values for each joint, or only the first joint's if all the others are the same."""
+    return values[..., :1] if (values == values[..., :1]).all() else values
 
 
 def _assign_terms(terms: Sequence[ActionTerm], joints: Sequence[str]) -> list[_AssignedTerm]:

@@ -13,7 +13,9 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import Step, Substeps
 from policyfuzz_services.domain.physics import Only, Physics
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
+from policyfuzz_services.domain.sensors import Sensors
 from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.physics.simulators import Simulators
 from policyfuzz_services.rollout.pipeline import Stage
 
@@ -34,6 +36,8 @@ class Parameter:
     """Whether the time is a delay, which the disturbance gets in the context's substeps."""
     is_continuous: bool = False
     """Whether the time is a time constant, which the disturbance gets in seconds, unrounded."""
+    refuses_too_short: bool = False
+    """Whether a delay is refused that is always rounded to 0, though it is not 0."""
     is_circumstance: bool = False
     """Whether the value says when or where the disturbance acts, and not how much."""
     takes_any: bool = False
@@ -58,7 +62,10 @@ class BatchContext(Stage):
     action_groups: Mapping[str, Sequence[int]]
     seeds: Array
     substeps_per_step: int = 1
+    has_exact_substeps: bool = True
     substeps: Substeps | None = None
+    clock: Clock = field(default_factory=lambda: Clock(None))
+    sensors: Sensors = field(default_factory=Sensors)
     physics: Simulators = field(default_factory=Simulators)
     changes: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
     """The physical disturbances, by the quantity that they change."""

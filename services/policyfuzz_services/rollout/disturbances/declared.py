@@ -22,10 +22,14 @@ _GROUP = "policyfuzz.disturbances"
 _BUILT_IN = {
     kind: f"policyfuzz_services.{module}:{kind.title().replace('_', '')}"
     for module, kinds in {
-        "rollout.disturbances.elementwise": (
+        "rollout.disturbances.noise": (
             *("observation_noise", "action_noise", "observation_bias", "action_scale"),
+            "observation_drift",
+        ),
+        "rollout.disturbances.delays": (
             *("observation_delay", "action_delay", "observation_dropout", "action_dropout"),
         ),
+        "rollout.disturbances.calibration": ("encoder_offset", "imu_tilt"),
         "rollout.disturbances.physical": (
             *("attribute", "push", "kick", "friction", "mass", "motor_strength", "damping"),
             *("slope", "soft_ground"),
@@ -82,6 +86,8 @@ class ParameterValue:
         if parameter.is_time and not self.in_seconds and not self._labels:
             keys["integer"] = True
         self._varying = self._check_limits(Varying.parse(keys, f"In {name!r}"))
+        if parameter.refuses_too_short:
+            self._refuse_too_short()
 
     def coordinate(self, name: str, neutral: Any) -> Coordinate:
         """Returns the parameter's coordinate, by default nominal at the value nearest `neutral`."""
@@ -160,6 +166,15 @@ class ParameterValue:
             worst = min(numbers) if min(numbers) < least else max(numbers)
             raise SetupError(f"{self._name!r} should be {span}, not {worst:g}{unit}.")
         return varying
+
+    def _refuse_too_short(self) -> None:
+        """Refuses a delay whose longest time is not 0, and yet is rounded to 0."""
+        numbers: Any = self._varying.choices or self._varying.bounds
+        if max(numbers) > 0 and not self.column(self.extremes()).any():
+            tick = 1_000 * self._clock.step_seconds / self._clock.substeps
+            raise SetupError(
+                f"{self._name!r} would do nothing, since delays are rounded to {tick:g} ms here."
+            )
 
     def _nearest_stored_value(self, neutral: Any) -> float | None:
         """Returns the element of an input whose value lies nearest to `neutral`."""

@@ -1,12 +1,13 @@
 """The environment `script`: a user's sim2sim script, run unmodified as a robot."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import numpy as np
 
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.input_space import InputSpace
+from policyfuzz_services.domain.sensors import Sensors
 from policyfuzz_services.domain.spaces import Spaces
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
@@ -33,6 +34,7 @@ class ScriptEnvironment(RobotEnvironment):
     """A robot that a script simulates. The script's own networks act, or another agent does."""
 
     _batch_class = ScriptBatch
+    has_exact_substeps = False
     setup: ScriptSetup
     frame: ScriptFrame
 
@@ -58,6 +60,9 @@ class ScriptEnvironment(RobotEnvironment):
 
     def _make_frame(self, example: RobotState) -> ScriptFrame:
         return ScriptFrame(self.setup.survey)
+
+    def _make_sensors(self, new_batch: Callable[[], RobotBatch]) -> Sensors:
+        return Sensors()
 
     def _new_episodes(self, batch: RobotBatch, drawn: bool) -> RobotEpisodes:
         if drawn:

@@ -24,6 +24,7 @@ from policyfuzz_services.domain.records import Cases, Trajectories
 from policyfuzz_services.domain.spaces import Spaces, idle_action
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding
+from policyfuzz_services.rollout.observation_names import raw_observation_names
 from policyfuzz_services.runtime.user_code import CodeAccess, as_episode_error
 from policyfuzz_services.simulation.environments.gymnasium import (
     crash_rules,
@@ -85,6 +86,8 @@ class GymnasiumEnvironment(Environment):
             if spec.has_scenario or spec.horizon_seconds:
                 self.step_seconds = _measure_step_seconds(env, spaces, start)
                 self.action_groups = physics.action_groups(env)
+            core: Any = env.unwrapped
+            model = core.model if spec.has_scenario and physics.uses_mujoco(core) else None
             self.code = [self._factory, *map(type, wrapper_layers(env))]
         self._watched = UserCode(self.code)
         function = code.load(rule.function) if rule.function else None
@@ -101,6 +104,11 @@ class GymnasiumEnvironment(Environment):
             state_high=self._states.high,
             descriptor_size=2 if self._descriptor else 2 * size,
         )
+        if model is not None and (names := raw_observation_names(spec, size)):
+            # Late, since it needs MuJoCo.
+            from policyfuzz_services.simulation.environments.gymnasium.sensors import TaskSensors
+
+            self.sensors = TaskSensors(model, names, size)
 
     def start(self, cases: Cases) -> episodes.GymnasiumEpisodes:
         """Makes and resets one Gymnasium instance for each case."""
