@@ -18,6 +18,7 @@ BENCHMARKS = (
     "hopper",
     "robot",
     "spin_kick",
+    "sequences",
     "script",
     "strategies",
     "dashboard",

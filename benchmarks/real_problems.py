@@ -70,7 +70,7 @@ class RealProblem:
     spec: CampaignSpec
     runner: Runner
 
-    def _search(
+    def batches(
         self, strategy: str, tests: int, seed: int, **more: int
     ) -> Iterator[tuple[Cases, Results]]:
         """Yields the batches and the results of a strategy's search."""
@@ -83,19 +83,19 @@ class RealProblem:
 
     def first_failure(self, strategy: str, tests: int, seed: int) -> float:
         """Returns the number of tests up to the first that fails; infinite if none does."""
-        for cases, results in self._search(strategy, tests, seed):
+        for cases, results in self.batches(strategy, tests, seed):
             if results.crashed.any():
                 return float(cases.ids[results.crashed][0] + 1)
         return math.inf
 
     def random_failures(self, tests: int, seed: int) -> Array:
         """Returns the numbers of the tests that fail."""
-        batches = self._search("random", tests, seed, batch_size=_LARGE_BATCH)
+        batches = self.batches("random", tests, seed, batch_size=_LARGE_BATCH)
         return np.concatenate([cases.ids[results.crashed] + 1 for cases, results in batches])
 
     def crashes(self, strategy: str, tests: int, seed: int) -> Cases:
         """Returns the cases that fail in a strategy's search."""
-        batches = self._search(strategy, tests, seed)
+        batches = self.batches(strategy, tests, seed)
         return Cases.concatenate([cases[results.crashed] for cases, results in batches])
 
     def causes(self, crashes: Cases) -> set[tuple[str, ...]]:

@@ -74,7 +74,7 @@ class Portfolio(Strategy[PortfolioSettings]):
         self._shares = StepShares(np.array(list(_SHARES.values())))
         self._arm_tests, self._arm_finds = np.zeros((2, len(_ARMS)), dtype=np.int64)
         self._random_failures = 0
-        self._has_disturbances = bool(UnitCube(self.space).disturbances.any())
+        self._has_disturbances = self._severe.is_disturbed
 
     @property
     def needs(self) -> Needs:

@@ -1,7 +1,8 @@
 """Severe cases: coordinates at the ends of their ranges, all at once or a few together.
 
 A good policy's margin is often flat until it fails. With disturbances, most tests take those from a
-recent case of low margin, and draw their circumstances anew.
+recent case of low margin, and draw their circumstances anew. With sequences, whose timing
+decides, most keep the circumstances too, and change a time or an event.
 """
 
 import numpy as np
@@ -12,6 +13,7 @@ from policyfuzz_services.domain.failures import named_margins
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.records import Phase, Proposals, Results
 from policyfuzz_services.domain.state import stored_keys
+from policyfuzz_services.fuzzer.strategies.timing import SequenceMoves
 from policyfuzz_services.fuzzer.strategy import Context, Notes, Strategy
 
 CORNERS_FIRST = 96
@@ -20,6 +22,7 @@ _CORNER_SHARE = 0.6
 _LEAST_SIDE = 0.15
 _REMEMBERED_TESTS, _LEAST_KNOWN = 256, 16
 _GUIDED_SHARE, _MEAN_RANK = 0.6, 8
+_REGULAR_SHARE, _RETIMED_SHARE = 0.5, 0.6
 
 
 class Severe(Strategy[Model]):
@@ -31,6 +34,9 @@ class Severe(Strategy[Model]):
     def __init__(self, context: Context, settings: Model) -> None:
         super().__init__(context, settings)
         self._cube = UnitCube(self.space)
+        self._moves = SequenceMoves(self.space, self._cube)
+        self.is_disturbed = bool(self._cube.disturbances.any() or self._moves.has_sequences)
+        """Whether the size of a disturbance varies, or a sequence does."""
         self._requirements = list(context.environment.requirements)
         self._points = np.empty((0, self._cube.dim))
         self._margins = np.empty((0, 1 + len(self._requirements)))
@@ -43,7 +49,7 @@ class Severe(Strategy[Model]):
 
     def tell(self, proposals: Proposals, results: Results, notes: Notes) -> None:
         """Remembers recent margins, since corners that fail often lie beside near misses."""
-        if self._cube.disturbances.any() and (rows := results.complete).any():
+        if self.is_disturbed and (rows := results.complete).any():
             margins = np.column_stack(list(named_margins(self._requirements, results).values()))
             points = self._cube.points(proposals.cases.inputs[rows])
             self._points = np.vstack([self._points, points])[-_REMEMBERED_TESTS:]
@@ -72,7 +78,12 @@ class Severe(Strategy[Model]):
         # A time or a command is no more severe at an end, though it may be.
         is_moved = rng.random(points.shape) < shares * np.where(cube.circumstances, 0.5, 1)
         is_moved &= np.isfinite(ends) & (cube.disturbances | ~cube.categorical)
-        return np.where(is_moved, ends, points)
+        points = np.where(is_moved, ends, points)
+        if not self._moves.has_sequences:
+            return points
+        # Among the corners of many events, those in which all push one way would be rare.
+        is_regular = rng.random(is_corner.shape) < _REGULAR_SHARE
+        return np.where(is_regular, self._moves.make_regular(points), points)
 
     def _copy_from_near_misses(self, points: Array) -> Array:
         """Returns the points, some with most disturbances copied from a recent near miss."""
@@ -86,5 +97,9 @@ class Severe(Strategy[Model]):
         ranks = np.minimum(rng.geometric(1 / _MEAN_RANK, count), len(ranked)) - 1
         parents = self._points[ranked[ranks, rng.integers(ranked.shape[1], size=count)]]
         # About one coordinate changes sides, as half of those drawn anew do.
-        is_kept = disturbances & (rng.random(points.shape) >= 1.5 / disturbances.sum())
-        return np.where(is_kept & (rng.random((count, 1)) < _GUIDED_SHARE), parents, points)
+        is_kept = disturbances & (rng.random(points.shape) >= 1.5 / max(1, disturbances.sum()))
+        guided = np.where(is_kept & (rng.random((count, 1)) < _GUIDED_SHARE), parents, points)
+        if not self._moves.has_sequences:
+            return guided
+        is_retimed = rng.random((count, 1)) < _RETIMED_SHARE
+        return np.where(is_retimed, self._moves.vary(parents, points, rng), guided)
