@@ -109,7 +109,7 @@ def campaign(*options: object, baselines: Sequence[Callable[[], float]] = ()) ->
                     megabytes.append([member.memory_info().rss / 1e6 for member in family])
                     if baselines and directory.manifest_file.exists():
                         start = time.time()
-                        with _paused(family):
+                        with _paused([process, *process.children(recursive=True)]):
                             rates = [baseline() for baseline in baselines]
                         pauses.append(_Pause(start, time.time(), rates))
                 time.sleep(_TURN_SECONDS if pauses else 0.5)
@@ -138,9 +138,17 @@ def _paused(processes: list[psutil.Process]) -> Iterator[None]:
     """Suspends the processes for as long as the context lasts."""
     with ExitStack() as resumed:
         for process in processes:
-            process.suspend()
-            resumed.callback(process.resume)
+            # A script's forks come and go.
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                resumed.callback(_resume, process)
         yield
+
+
+def _resume(process: psutil.Process) -> None:
+    """Lets a suspended process go on, unless it was already being killed."""
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
 
 
 def play(model: Any, env: gymnasium.Env[Any, Any], observation: Any) -> tuple[float, list[Any]]:

@@ -1,15 +1,19 @@
 """Whole campaigns on sim2sim scripts and on the adapters derived from them, beside each script."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import policyfuzz
 from benchmarks.measuring import Sheet, campaign
-from tests.scripts.catalogue import STYLES, Style
+from tests.scripts.catalogue import FOLDER, STYLES, Style
 
-_CALLS = 1_500
+_CALLS = 500
 _SCRIPT_TESTS, _DERIVED_TESTS = "--tests=384", "--tests=2304"
 
 
@@ -18,13 +22,10 @@ def measure(sheet: Sheet) -> None:
         print("  skipped, since POLICYFUZZ_TEST_DATA is not set")
         return
     style, robots = STYLES["legged_gym"], Path(data, "robots").resolve()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, _alone(style, robots) as alone:
         kept, derived = Path(scratch, "script.yaml"), Path(scratch, "derived.yaml")
         _init(style, robots, kept, "script")
         sheet.below("init, with the proof", _init(style, robots, derived, "declared"), "s", 60)
-
-        def alone() -> float:
-            return _CALLS / float(style.run_alone(robots, _CALLS, timed=True)["seconds"])
 
         for label, file, tests, bound in (
             ("the script's campaign", kept, _SCRIPT_TESTS, 1.5),
@@ -36,6 +37,23 @@ def measure(sheet: Sheet) -> None:
             sheet.at_least(
                 "  over the script alone", run.action_rate / run.baselines[0], "times", bound
             )
+
+
+@contextmanager
+def _alone(style: Style, robots: Path) -> Iterator[Callable[[], float]]:
+    """Yields a function that gives the script's own steps per second, without its start."""
+    program = [sys.executable, FOLDER.parent / "alone.py", "--timed", str(_CALLS), style.file]
+    pipe = subprocess.PIPE
+    with subprocess.Popen([*program, *style.args(robots)], stdin=pipe, stdout=pipe) as process:
+
+        def rate() -> float:
+            assert process.stdin and process.stdout
+            process.stdin.write(b"\n")
+            process.stdin.flush()
+            return _CALLS / float(process.stdout.readline())
+
+        rate()
+        yield rate
 
 
 def _init(style: Style, robots: Path, out: Path, adapter: str) -> float:

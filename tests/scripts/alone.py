@@ -1,10 +1,11 @@
 """Runs a sim2sim script without policyfuzz, its viewer, its devices and its sleeps.
 
-Usage: python alone.py OUT.npz CALLS [--timed] SCRIPT.py ARGS...
+Usage: python alone.py (OUT.npz | --timed) CALLS SCRIPT.py ARGS...
 
 The script is stopped at the policy call after the last of `CALLS`. The file then holds `time`,
 `qpos` and `qvel` at each call with its `observations` and `actions`, and `ctrl` as each physics
-step used it. With `--timed` it holds only the `seconds` that the calls after the first took.
+step used it. With `--timed` nothing is recorded. The script then runs anew for each line of the
+standard input, and the seconds are printed that `CALLS` policy steps took after a warm-up.
 
 This shares no code with the product's harness, so that it can be the judge of that.
 """
@@ -22,11 +23,15 @@ from unittest.mock import MagicMock
 import mujoco
 import numpy as np
 
-_, out, calls, *command_line = sys.argv
-calls, is_timed = int(calls), command_line[0] == "--timed"
-script, *arguments = command_line[is_timed:]
+WARM_UP_CALLS = 10
+_, out, calls, script, *arguments = sys.argv
+calls, is_timed = int(calls), out == "--timed"
 source = Path(script).read_text(encoding="utf-8")
 recorded, shown, starts = defaultdict(list), [], []
+
+
+class Timed(BaseException):
+    """Ends a timed run of the script."""
 
 
 def nothing(*arguments, **keywords):
@@ -78,19 +83,26 @@ class IdleGamepad:
     get_button = get_axis
 
 
-def policy_called(observation, action):
+def record_call(observation, action):
     """Records a call of the policy, and ends the process after the last."""
     if not shown:
         return
-    starts.append(time.perf_counter())
-    if len(starts) > calls:
-        np.savez(out, seconds=starts[-1] - starts[0], **recorded)
+    if len(recorded["time"]) == calls:
+        np.savez(out, **recorded)
         os._exit(0)
-    if not is_timed:
-        values = {key: getattr(shown[0], key) for key in ("time", "qpos", "qvel")}
-        values |= {"observations": observation[0], "actions": action[0]}
-        for key, value in values.items():
-            recorded[key].append(np.array(value))
+    values = {key: getattr(shown[0], key) for key in ("time", "qpos", "qvel")}
+    values |= {"observations": observation[0], "actions": action[0]}
+    for key, value in values.items():
+        recorded[key].append(
+            np.array(value.detach().numpy() if hasattr(value, "detach") else value)
+        )
+
+
+def time_call(observation, action):
+    """Notes the time of a call of the policy, and ends the run after the last."""
+    starts.append(time.perf_counter())
+    if len(starts) > WARM_UP_CALLS + calls:
+        raise Timed
 
 
 def record_physics_steps(step=mujoco.mj_step):
@@ -118,16 +130,19 @@ def watch_torch():
     import torch
 
     call, load, tensor = torch.nn.Module.__call__, torch.jit.load, torch.tensor
+    running = []
 
-    def outermost_call(module, observation):
-        torch.nn.Module.__call__ = call
+    # Not by putting `call` back for a while, since a change to the class visits all subclasses.
+    def watched_call(module, observation):
+        running.append(module)
         action = call(module, observation)
-        torch.nn.Module.__call__ = outermost_call
-        policy_called(observation.numpy(), action.detach().numpy())
+        running.pop()
+        if not running:
+            policy_called(observation, action)
         return action
 
     torch.set_num_threads(1)
-    torch.nn.Module.__call__, torch.nn.Module.to = outermost_call, lambda module, device: module
+    torch.nn.Module.__call__, torch.nn.Module.to = watched_call, lambda module, device: module
     torch.jit.load = lambda file, map_location=None: load(file)
     torch.tensor = lambda values, device=None: tensor(values)
     torch.cuda.is_available = lambda: False
@@ -144,14 +159,21 @@ sys.modules["pygame"] = SimpleNamespace(
 )
 for name in ("pynput", "isaacgym", "wheeled_gym", "wheeled_gym.envs", "wheeled_gym.utils"):
     sys.modules[name] = MagicMock(__all__=[])
-time.sleep = nothing
+time.sleep, policy_called = nothing, time_call if is_timed else record_call
 if "import torch" in source:
     watch_torch()
 else:
     watch_onnx()
-if not is_timed:
-    record_physics_steps()
 
 sys.argv, sys.path[0] = [script, *arguments], str(Path(script).parent)
-runpy.run_path(script, run_name="__main__")
-sys.exit(f"The script ended after {len(starts)} calls of its policy.")
+if is_timed:
+    for _ in sys.stdin:
+        starts.clear()
+        shown.clear()
+        with contextlib.suppress(Timed), contextlib.redirect_stdout(sys.stderr):
+            runpy.run_path(script, run_name="__main__")
+        print(starts[WARM_UP_CALLS + calls] - starts[WARM_UP_CALLS], flush=True)
+else:
+    record_physics_steps()
+    runpy.run_path(script, run_name="__main__")
+    sys.exit(f"The script ended after {len(recorded['time'])} calls of its policy.")

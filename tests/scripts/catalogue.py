@@ -56,14 +56,13 @@ class Style:
         """Returns the file that it loads. The style `history` changes the weights in that."""
         return next((robots / self.robot).glob("policy.*"))
 
-    def run_alone(self, robots, calls, command=None, timed=False):
+    def run_alone(self, robots, calls, command=None):
         """Returns the arrays that alone.py records, in a copy that may have another command."""
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(shutil.copytree(FOLDER, Path(temporary, "styles")))
             if command is not None:
                 self._fix_command(folder / self.file.name, command)
             program = [sys.executable, FOLDER.parent / "alone.py", "out.npz", str(calls)]
-            program += ["--timed"] if timed else []
             program += [folder / self.file.name, *self.args(robots)]
             ran = subprocess.run(program, cwd=folder, capture_output=True, text=True)
             assert ran.returncode == 0, ran.stderr

@@ -10,6 +10,8 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.robot.scripts.harness.messages import Signature
 
+_SEQUENCES, _MAPPINGS = (list, tuple), (dict, Mapping)
+
 
 def is_tensor(value: Any) -> bool:
     """Whether a value is one of torch's tensors."""
@@ -40,20 +42,23 @@ class NetworkCall:
         """`function` takes `arguments`, in which arrays may be nested in lists and mappings."""
         self.kind, self.file = kind, file
         self._function, self._arguments, self._output_names = function, arguments, output_names
-        self.inputs = _named_arrays(arguments)
+        self.inputs = _named_arrays(arguments, {})
 
     @property
     def signature(self) -> Signature:
         """The shapes of the inputs."""
-        return tuple(values.shape for values in self.inputs.values())
+        return tuple([values.shape for values in self.inputs.values()])
 
     def run(self, changed: Mapping[str, Array] | None = None) -> None:
         """Runs the network, with `changed` in place of the inputs that it names."""
         arguments = self._arguments
         if changed:
-            arguments = _replaced(arguments, iter(map(changed.get, self.inputs)))
+            new = [
+                _like(old, changed[n]) if n in changed else None for n, old in self.inputs.items()
+            ]
+            arguments = _replaced(arguments, iter(new))
         self.result = self._function(arguments)
-        self.outputs = _named_arrays(self.result)
+        self.outputs = _named_arrays(self.result, {})
         if self._output_names:
             self.outputs = dict(zip(self._output_names, self.outputs.values(), strict=False))
 
@@ -73,35 +78,37 @@ class NetworkCall:
 
     def replace_output(self, name: str, values: Array) -> None:
         """Gives the script other values for one output, in the output's own type and shape."""
-        replacements = (values if other == name else None for other in self.outputs)
-        self.result = _replaced(self.result, replacements)
-        self.outputs = dict(zip(self.outputs, _named_arrays(self.result).values(), strict=False))
+        self.outputs[name] = new = _like(self.outputs[name], values)
+        replacements = [new if other == name else None for other in self.outputs]
+        self.result = _replaced(self.result, iter(replacements))
 
 
-def _named_arrays(value: Any, name: str = "", found: Arrays | None = None) -> Arrays:
-    """Returns the arrays within a value, by their keys or else by their places."""
-    found = {} if found is None else found
-    if isinstance(value, list | tuple):
+def _like(old: Array, values: Array) -> Array:
+    """Returns a copy of the values with the type and the shape of `old`."""
+    return values.astype(old.dtype).reshape(old.shape)
+
+
+def _named_arrays(value: Any, found: Arrays, name: str = "") -> Arrays:
+    """Adds the arrays within a value to `found`, by their keys or else by their places."""
+    if isinstance(value, _SEQUENCES):
         for item in value:
-            _named_arrays(item, "", found)
+            _named_arrays(item, found)
     elif isinstance(value, np.ndarray) or is_tensor(value):
         found[name if name and name not in found else str(len(found))] = to_array(value)
-    elif isinstance(value, Mapping):
+    elif isinstance(value, _MAPPINGS):
         for key, item in value.items():
-            _named_arrays(item, str(key), found)
+            _named_arrays(item, found, str(key))
     return found
 
 
 def _replaced(value: Any, replacements: Iterator[Array | None]) -> Any:
-    """Returns a value with each of its arrays replaced by the next that is not None."""
-    if isinstance(value, list | tuple):
+    """Returns a value with each of its arrays replaced by the next, unless that is None."""
+    if isinstance(value, _SEQUENCES):
         return getattr(value, "_make", type(value))([_replaced(v, replacements) for v in value])
     if isinstance(value, np.ndarray) or is_tensor(value):
-        if (values := next(replacements, None)) is None:
+        if (new := next(replacements, None)) is None:
             return value
-        old = to_array(value)
-        new = values.astype(old.dtype).reshape(old.shape)
-        return new if old is value else sys.modules["torch"].from_numpy(new)
-    if isinstance(value, Mapping):
+        return new if isinstance(value, np.ndarray) else sys.modules["torch"].from_numpy(new)
+    if isinstance(value, _MAPPINGS):
         return {key: _replaced(item, replacements) for key, item in value.items()}
     return value

@@ -1,6 +1,7 @@
 """Replaces the wall clock by one that follows the simulation, and sleeps by no wait at all."""
 
 import time
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 from policyfuzz_services.robot.scripts.harness.child import places
@@ -23,6 +24,7 @@ class Clock:
     """The time that a script would see on a machine that keeps exactly to real time.
 
     Physics steps and sleeps both move it, and a sleep that waits out a step is not counted twice.
+    Scripts use it several times in each physics step, so the usual path calls no other function.
     """
 
     def __init__(self, control: "Control") -> None:
@@ -34,7 +36,7 @@ class Clock:
     def install(self) -> None:
         """Replaces the functions of the module `time`."""
         for name in ("time", "monotonic", "perf_counter"):
-            patch(time, **{name: lambda: self._read() / _SECOND, f"{name}_ns": self._read})
+            patch(time, **{name: self._read, f"{name}_ns": self._read_nanoseconds})
         patch(time, sleep=self.sleep)
 
     def align(self) -> None:
@@ -46,13 +48,15 @@ class Clock:
         """Accounts for one physics step."""
         self._waits = 0
         self._simulated += nanoseconds
-        if not self._simulated < self._now < self._simulated + _MOST_LEAD:
-            self._simulated = self._now = max(self._simulated, self._now)
+        if self._now <= self._simulated:
+            self._now = self._simulated
+        elif self._now - self._simulated >= _MOST_LEAD:
+            self._simulated = self._now
 
     def sleep(self, seconds: float) -> None:
         """Moves the clock on. Only a thread beside the simulation really waits."""
         control = self._control
-        if control.is_bystander():
+        if get_ident() != control.owner and control.is_bystander():
             control.stop_if_left_behind()
             _real_sleep(seconds)
             control.stop_if_left_behind()
@@ -61,22 +65,30 @@ class Clock:
             _real_sleep(min(seconds, 0.1))
             control.stop_if_left_behind()
         else:
-            self._now += round(max(seconds, 0) * _SECOND)
-            self._count_wait()
+            if seconds > 0:
+                self._now += round(seconds * _SECOND)
+            self._waits += 1
+            if self._waits > _MOST_WAITS:
+                self._refuse_waiting()
 
-    def _read(self) -> int:
-        """Returns the time in nanoseconds. It creeps on for a script that waits by reading it."""
-        if not self._control.is_bystander():
-            self._count_wait()
+    def _read(self) -> float:
+        """Returns the time in seconds. It creeps on for a script that waits by reading it."""
+        if get_ident() == self._control.owner or not self._control.is_bystander():
+            self._waits += 1
             if self._waits > _FREE_READS:
                 self._now += _SPIN
+                if self._waits > _MOST_WAITS:
+                    self._refuse_waiting()
+        return self._now / _SECOND
+
+    def _read_nanoseconds(self) -> int:
+        """Returns the time in nanoseconds."""
+        self._read()
         return self._now
 
-    def _count_wait(self) -> None:
+    def _refuse_waiting(self) -> None:
         """Ends a script that does nothing but wait."""
-        self._waits += 1
-        if self._waits > _MOST_WAITS:
-            self._control.fail(
-                f"waits{places.here()} and never steps MuJoCo. If it waits for a key or a button, "
-                "make it start without one."
-            )
+        self._control.fail(
+            f"waits{places.here()} and never steps MuJoCo. If it waits for a key or a button, "
+            "make it start without one."
+        )

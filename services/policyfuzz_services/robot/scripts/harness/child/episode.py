@@ -9,9 +9,9 @@ from policyfuzz_services.robot.scripts.harness.messages import PROGRESS, Plan
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scripts.harness.child.control import Control
 
-_MOST_IDLE_SECONDS = 30
-"""The simulated time that may pass without a call of the policy."""
 _SECOND = 10**9
+_MOST_IDLE = 30 * _SECOND
+"""The simulated time that may pass without a call of the policy."""
 
 
 class Episode:
@@ -24,7 +24,8 @@ class Episode:
         self.calls = self.substeps = 0
         self.stack: places.Stack = ()
         """Where the script calls its policy."""
-        self._nanoseconds = self._last_call = self._timestep = 0
+        self._nanoseconds, self._deadline = 0, _MOST_IDLE
+        self._timestep = 0
 
     @property
     def seconds(self) -> float:
@@ -41,17 +42,20 @@ class Episode:
 
     def before_step(self, model: Any) -> None:
         """Prepares a physics step."""
-        if not self._timestep:
-            self._timestep = round(model.opt.timestep * _SECOND)
 
     def after_step(self) -> None:
+        """Follows a physics step, once that has been counted."""
+
+    def count_step(self, model: Any) -> None:
         """Accounts for a physics step."""
+        if not self._timestep:
+            self._timestep = round(model.opt.timestep * _SECOND)
         self.substeps += 1
         self._nanoseconds += self._timestep
         self.control.clock.advance(self._timestep)
-        if self._nanoseconds - self._last_call > _MOST_IDLE_SECONDS * _SECOND:
+        if self._nanoseconds > self._deadline:
             self.control.fail(
-                f"has stepped MuJoCo{places.here()} for {_MOST_IDLE_SECONDS} simulated seconds "
+                f"has stepped MuJoCo{places.here()} for {_MOST_IDLE // _SECOND} simulated seconds "
                 "without calling its policy (TorchScript, ONNX Runtime or a torch module) in that "
                 "thread. If it waits for a key or a button, make it start with the policy."
             )
@@ -59,9 +63,7 @@ class Episode:
     def count_call(self) -> None:
         """Accounts for a call of the policy, after which the time step is read again."""
         self.calls += 1
-        self._last_call = self._nanoseconds
-        if self.data is not None:
-            self._timestep = round(self.data.model.opt.timestep * _SECOND)
+        self._deadline, self._timestep = self._nanoseconds + _MOST_IDLE, 0
 
     def show_progress(self) -> None:
         """Tells the parent now and then that a long run goes on."""

@@ -49,14 +49,13 @@ class LiveEpisode(PlannedEpisode):
             self._was_moved[0] = 1
         if self._changes:
             self._make_changes(model, self._changes)
-        for name, forces in self._forces.items():
-            field = getattr(self.data, name)
-            self._own_forces[name] = field.copy()
-            field += forces
-        super().before_step(model)
+        if self._forces:
+            for name, forces in self._forces.items():
+                field = getattr(self.data, name)
+                self._own_forces[name] = field.copy()
+                field += forces
 
     def after_step(self) -> None:
-        super().after_step()
         while self._own_forces:
             name, forces = self._own_forces.popitem()
             getattr(self.data, name)[...] = forces

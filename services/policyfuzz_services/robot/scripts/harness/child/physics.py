@@ -7,6 +7,7 @@ from typing import Any
 
 import mujoco
 
+from policyfuzz_services.physics.mujoco_timers import switch_off_timers
 from policyfuzz_services.robot.scripts.harness.child.control import Control
 from policyfuzz_services.robot.scripts.harness.child.imports import patch
 
@@ -21,10 +22,12 @@ def install(control: Control) -> None:
         if d is not episode.data and not episode.adopts(d):
             step(m, d, nstep)
             return
-        for _ in range(nstep):
+        while nstep > 0:
             episode.before_step(m)
             step(m, d)
+            episode.count_step(m)
             episode.after_step()
+            nstep -= 1
 
     def mj_step1(m: Any, d: Any) -> None:
         episode = control.running_episode()
@@ -36,6 +39,7 @@ def install(control: Control) -> None:
         episode = control.running_episode()
         step2(m, d)
         if d is episode.data:
+            episode.count_step(m)
             episode.after_step()
 
     def make_counted_data(data: Any, *args: Any, **keywords: Any) -> None:
@@ -47,6 +51,7 @@ def install(control: Control) -> None:
     for name in ("from_xml_path", "from_binary_path"):
         setattr(mujoco.MjModel, name, _loader(control, getattr(mujoco.MjModel, name), True))
     patch(mujoco.MjSpec, from_file=_loader(control, mujoco.MjSpec.from_file, False))
+    switch_off_timers()
     # MuJoCo would write MUJOCO_LOG.TXT.
     mujoco.set_mju_user_warning(lambda text: print("MuJoCo:", text, file=sys.stderr))
 

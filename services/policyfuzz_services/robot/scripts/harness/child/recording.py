@@ -49,7 +49,6 @@ class SurveyEpisode(Episode):
     def after_step(self) -> None:
         self._steps[self.data] += 1
         self._calls_at_once = 0
-        super().after_step()
 
     def call_network(self, call: NetworkCall) -> None:
         request = self._request
@@ -121,7 +120,6 @@ class TracedEpisode(PlannedEpisode):
         control.command.give(self._excitation.commands.get(0))
 
     def before_step(self, model: Any) -> None:
-        super().before_step(model)
         self._start = {
             name: np.array(getattr(self.data, name)) for name in ("time", "qpos", "qvel")
         }
@@ -132,7 +130,6 @@ class TracedEpisode(PlannedEpisode):
         _append(self._before_substeps, self._start | used)
         if self._kick is not None:
             self._apply_kick()
-        super().after_step()
 
     def call_planned(self, call: NetworkCall, place: int, *, is_actor: bool) -> None:
         if not place:
