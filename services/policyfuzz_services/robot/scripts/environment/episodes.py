@@ -100,6 +100,10 @@ class ScriptEpisodes(RobotEpisodes):
         self._chosen = np.asarray(actions, self._action_type)
         return self._chosen
 
+    def take_whole_delay(self, steps: int) -> bool:
+        """Returns false, since the filters delay by less than a step."""
+        return False
+
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         self.batch.delays.delay(rows, columns, substeps)
 
