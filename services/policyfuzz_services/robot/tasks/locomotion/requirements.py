@@ -18,7 +18,7 @@ from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
 from policyfuzz_services.robot.tasks.requirements import DefaultRequirements
 from policyfuzz_services.robot.terms.commands import has_speed_commands
 from policyfuzz_services.robot.values import largest_magnitude
-from policyfuzz_services.rollout.disturbances.declared import DeclaredDisturbance
+from policyfuzz_services.rollout.disturbances.sequences import Schedule
 
 STEADY_AHEAD = "steady_ahead"
 """The name of a signal of every robot that walks."""
@@ -53,23 +53,29 @@ class SteadyIntervals:
     def __init__(self, spec: EnvironmentSpec, horizon: int, clock: Clock) -> None:
         """Collects the steps at which disturbances start or end, and the largest commands."""
         self.timed: list[str] = []
-        """The disturbances that start or end within an episode."""
+        """The events that start or end within an episode."""
         self.largest_commands = dict.fromkeys(SPEED_COMMANDS, 0.0)
         """The largest size of each command that a disturbance gives."""
         self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
         self._clock, self._horizon = clock, horizon
-        for name, disturbance in spec.disturbances.items():
-            declared = DeclaredDisturbance(name, disturbance, clock)
-            values = declared.values(declared.extremes())
-            if disturbance.kind == "command":
+        for event in Schedule(spec.disturbances, clock).events:
+            declared = event.declared
+            values, is_command = (
+                declared.values(declared.extremes()),
+                declared.kind_name == "command",
+            )
+            if is_command:
                 for axis, largest in self.largest_commands.items():
                     self.largest_commands[axis] = max(largest, float(np.abs(values[axis]).max()))
-            edges = np.clip([values["at"], values["at"] + values.get("lasts", 1)], 0, horizon)
+            starts, lasts = values["at"], values.get("lasts", 1)
+            if event.previous:
+                starts, lasts = event.start_range, np.array([np.min(lasts), np.max(lasts)])
+            edges = np.clip([starts, starts + lasts], 0, horizon)
             if edges[0].any() or (edges[1] < horizon).any():
-                self.timed.append(name)
+                self.timed.append(event.name)
                 events = [np.quantile(edge, [0, 0.5, 1]) for edge in edges]
                 self._events += events
-                if disturbance.kind == "command":
+                if is_command:
                     self._commands += events
 
     @property
