@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array, Arrays
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Rows
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
@@ -15,6 +16,7 @@ from policyfuzz_services.robot.sensors.errors import SensorErrors
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms.commands import Commands
+from policyfuzz_services.robot.terms.memory import SignalMemory
 from policyfuzz_services.robot.terms.shaking import ShakingMeter
 from policyfuzz_services.robot.terms.targets import JointTargets
 
@@ -103,6 +105,7 @@ class RobotBatch:
         self._outputs_read: dict[str, None] = {}
         self._is_recorded = self._has_stale_terms = any(term.stale for term in setup.spec.terms)
         self._records: Arrays = {}
+        self._substeps: Arrays = {}
 
     @cached_property
     def terrain(self) -> Terrain:
@@ -118,6 +121,11 @@ class RobotBatch:
     def shaking_meter(self) -> ShakingMeter:
         """The filters behind the signals of shaking."""
         return ShakingMeter(self.robot, self.start_state.joint_velocities)
+
+    @cached_property
+    def memory(self) -> SignalMemory:
+        """What signals remember from one step to the next."""
+        return SignalMemory(len(self.steps))
 
     def reset(self) -> RobotState:
         """Puts every robot at its start, applies the kicks at time 0, and returns the state."""
@@ -170,7 +178,9 @@ class RobotBatch:
             self.targets.delay(rows, np.arange(len(self.robot.joints)), np.full(len(rows), late))
         controls = self.targets.delayed_controls(rows, before.steps, self._ctrl)
         record = ("qpos", "qvel", *self._outputs_read) if self._is_recorded else ()
-        self._records = self.physics.step(rows, self.robot.decimation, controls, record)
+        fields = tuple(dict.fromkeys([*record, *self.setup.substep_fields]))
+        self._substeps = self.physics.step(rows, self.robot.decimation, controls, fields)
+        self._records = {name: self._substeps[name] for name in record}
         self.steps[rows] += 1
         self.commands.count_step(rows)
         self._keep_last_substep(rows)
@@ -188,6 +198,24 @@ class RobotBatch:
         if not (len(late) and self._records):
             return late, None
         return late, self._past.state(late, self.robot.decimation - substeps[late])
+
+    def substeps(self, name: str, state: RobotState) -> Array:
+        """Returns `qvel` or a field of `last_substep` in each physics step that led to a state.
+
+        The axes are (episodes, physics steps, values). A field is recorded once it has been asked
+        for, which the set-up's trial of every signal does before any episode runs.
+        """
+        if not self.setup.sees_substeps:
+            raise SetupError(
+                "This needs every physics step, and a script is seen only at its policy's steps; "
+                "use the adapter that policyfuzz init derives from the script."
+            )
+        self.setup.substep_fields[name] = None
+        if name not in self._substeps:
+            last = state.qvel if name == "qvel" else state.last_substep[name]
+            return last[:, None].repeat(self.robot.decimation, axis=1)
+        records = self._substeps[name]
+        return records if state is self.state else records[self.state.rows.searchsorted(state.rows)]
 
     def count_contacts(self, signal: str, state: RobotState) -> Array:
         """Returns the number of contacts that `ground_contacts` or `body_contacts` counts."""

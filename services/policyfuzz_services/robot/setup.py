@@ -1,5 +1,7 @@
 """All that the episodes of one robot share: its model, its task and its terms."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -25,12 +27,15 @@ from policyfuzz_services.robot.terms.commands import command_amounts, command_na
 from policyfuzz_services.robot.terms.endings import Ending, ending_margin_name
 from policyfuzz_services.robot.terms.expression_names import reserved_names
 from policyfuzz_services.robot.terms.expressions import Expressions
+from policyfuzz_services.robot.terms.links import Links
 from policyfuzz_services.robot.terms.registry import SIGNALS
+from policyfuzz_services.robot.values import per_joint
 from policyfuzz_services.rollout.requirements import BUILT_IN_SIGNALS
 from policyfuzz_services.runtime.user_code import CodeAccess
 
 SignalReader = Callable[[RobotState], Array]
 _SCENE_PARTS = ("body", "site", "joint")
+_AIR_TIME = re.compile(r"(?<![\w.])air_time")
 
 
 class RobotSetup:
@@ -51,6 +56,7 @@ class RobotSetup:
         kinds = {disturbance.kind for disturbance in env.disturbances.values()}
         has_terrain, has_slope = needs_terrain(kinds, spec), "slope" in kinds
         reads_slip = any("foot_slip" in text for text in self.texts)
+        reads_impacts = any("impact_" in text for text in self.texts)
 
         def build(counters: int) -> None:
             """Compiles the scene with so many contact counters, and sets up the model and task."""
@@ -62,6 +68,7 @@ class RobotSetup:
                 counters,
                 has_slope,
                 with_lag="motor_lag" in kinds,
+                with_forces=reads_impacts,
             )
             self.robot = RobotModel(self.scene.model, spec, self.scene.added_actuators)
             self.robot.notices += [
@@ -72,7 +79,8 @@ class RobotSetup:
 
         build(counters=0)
         self._plan_requirements(env)
-        self.counters = ContactCounters(self.robot, [*self.texts, *self.formulas])
+        counted = [_AIR_TIME.sub("ground_contacts", text) for text in (*self.texts, *self.formulas)]
+        self.counters = ContactCounters(self.robot, counted)
         if self.counters:
             # Only the robot in its start pose shows which geoms are feet, and so what to count.
             build(len(self.counters))
@@ -88,6 +96,9 @@ class RobotSetup:
         self.has_torque_curve = any(d.kind == "torque_speed" for d in env.disturbances.values())
         self.texts = _expression_texts(env, spec)
         """Every formula and expression that the user has declared."""
+        self.sees_substeps = not env.script
+        self.substep_fields: dict[str, None] = {}
+        """The fields that signals read at every physics step."""
 
     def _plan_requirements(self, env: EnvironmentSpec) -> None:
         """Settles the horizon and the default requirements, once there is a task."""
@@ -101,6 +112,12 @@ class RobotSetup:
     def _plan_episodes(self) -> None:
         """Collects what starts an episode, what ends it and what can be read in it."""
         spec = self.spec
+        self.links = Links(self.robot)
+        ratings, names = spec.continuous_torque or [math.inf], self.robot.names
+        self.continuous_torques = per_joint(
+            ratings, names, "continuous_torque", math.inf, self.robot.joint_names
+        )
+        """The continuous rating of each of the policy's joints; infinite where none is stated."""
         self.starts = StartOffsets(self.robot, spec.start)
         self.amounts = command_amounts(spec) | self.starts.amounts | self.task.amounts
         """The numbers that set an episode up, fixed or varying, by their coordinates' names."""

@@ -46,6 +46,13 @@ def _check_name(name: str) -> str:
     return name
 
 
+def _check_ratings(ratings: list[float] | dict[str, float]) -> list[float] | dict[str, float]:
+    """Refuses a continuous rating of 0."""
+    if 0 in (ratings.values() if isinstance(ratings, dict) else ratings):
+        raise ValueError("should be above 0; to leave joints out, name the others")
+    return ratings
+
+
 _Name = Annotated[str, AfterValidator(_check_name)]
 _Commands = Annotated[dict[_Name, Amount], BeforeValidator(_name_speed_commands)]
 # YAML reads `off` as false.
@@ -117,6 +124,10 @@ class RobotSpec(SceneSpec):
     """
     kd: Gains = omitted_unless_set([])
     """The damping in that torque; see `kp`."""
+    continuous_torque: Annotated[Gains, AfterValidator(_check_ratings)] = omitted_unless_set([])
+    """The torque that each joint's motor is rated to give without a pause, at the joint, in N m.
+    The requirement `no_overload` holds the RMS torque over any 3 s below it.
+    """
     other_joints: JointGains | None = omitted_unless_set(None)
     """The gains `{kp, kd}` that hold the motors which the policy does not drive. Else they are
     limp.

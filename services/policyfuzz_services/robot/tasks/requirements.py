@@ -5,25 +5,23 @@ import numpy as np
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.model import RobotModel
+from policyfuzz_services.robot.terms.shaking import ShakingLimits
 
 ACTION_RATE_LIMIT = 10
-_SHAKING_LIMIT, _CHATTER_LIMIT = 0.11, 0.03
-_USUAL_STEP_SECONDS = 0.02
 
 
 class DefaultRequirements:
     """The formulas of the requirements that a robot has unless a spec removes them.
 
-    They start as those on the joints: no shaking, no saturation, and off their limits.
+    They start as those on the joints: no shaking, no saturation, off their limits, and no overload.
     """
 
     def __init__(self, robot: RobotModel, spec: EnvironmentSpec) -> None:
         """Writes the formulas for the horizon of `spec`, which is in steps."""
         assert spec.horizon
         self.step_seconds, self.horizon, self._spec = float(robot.step_seconds), spec.horizon, spec
-        # The longer a step, the more of a gait looks like a jump from one step to the next.
-        self._widening = max(1, self.step_seconds / _USUAL_STEP_SECONDS)
-        self.shaking_limit = _SHAKING_LIMIT * self._widening
+        limits = ShakingLimits.at(self.step_seconds)
+        self.shaking_limit, self._chatter_limit = limits.shaking, limits.chatter
         self.requirements: dict[str, str] = {}
         self.signals: dict[str, str] = {}
         """The signals that the formulas name, beside the robot's own."""
@@ -33,6 +31,8 @@ class DefaultRequirements:
         self.add("no_saturation", self._recovery_formula("torque_share", 0.5), has_torque_limits)
         has_ranges = robot.model.jnt_limited[robot.joints].any()
         self.add("off_joint_limits", self._recovery_formula("joint_limit_share", 2), has_ranges)
+        has_ratings = spec.robot and spec.robot.continuous_torque
+        self.add("no_overload", "always(sustained_torque_share < 1)", has_ratings)
 
     def add(self, name: str, formula: str, applies: object = True) -> None:
         """Adds a requirement, if it applies to this robot."""
@@ -71,7 +71,7 @@ class DefaultRequirements:
 
     def no_vibration_formula(self, burst_factor: float = 1) -> str:
         """Returns the formula that bounds the joints' chatter, and any burst of shaking."""
-        shaking, chatter = burst_factor * self.shaking_limit, _CHATTER_LIMIT * self._widening
+        shaking, chatter = burst_factor * self.shaking_limit, self._chatter_limit
         return f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1)"
 
     def _action_rate_formula(self) -> str:

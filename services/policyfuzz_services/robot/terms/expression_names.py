@@ -8,16 +8,22 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.robot.rotations import rotation_matrices
 from policyfuzz_services.robot.state import Pose, RobotState
+from policyfuzz_services.robot.terms.joints import JOINT_VALUES, read_joints
+from policyfuzz_services.robot.terms.links import LINK_VALUES, read_link
 from policyfuzz_services.robot.terms.registry import OBSERVATIONS, SIGNALS
 
 _FRAME_PARTS = ("position", "quaternion", "rotation", "linear_velocity", "angular_velocity")
-_PARTS = {"body": _FRAME_PARTS, "site": _FRAME_PARTS, "joint": ("angle", "velocity")}
 # In an observation, a robot computes these from its sensors. Other signals need the true state.
 _ESTIMATED_SIGNALS = (
     *("tilt", "forward_speed", "sideways_speed", "turn_speed", "speed_error", "turn_error"),
     *("anchor_position_error", "anchor_orientation_error", "gravity_error", "joint_error"),
     "joint_limit_share",
 )
+_PARTS = {
+    "body": (*_FRAME_PARTS, *LINK_VALUES),
+    "site": _FRAME_PARTS,
+    "joint": ("angle", "velocity", *JOINT_VALUES),
+}
 _NAMED_ONLY = ("sensor", "command")
 _PLAIN_NAMES = ("time", "pi", "qpos", "qvel")
 
@@ -36,7 +42,10 @@ def read(path: Sequence[str], state: RobotState) -> Array:
     """Returns the value in each episode of a name such as ("body", "cube", "position")."""
     first, robot = path[0], state.robot
     if first in _PARTS and (len(path) < 3 or path[2] not in _PARTS[first]):
-        raise SetupError(f"Write {first}.NAME and then one of .{', .'.join(_PARTS[first])}.")
+        raise SetupError(
+            f'Write {first}.NAME, or {first}["NAME"] for a name that is not just letters, '
+            f"digits and _, and then one of .{', .'.join(_PARTS[first])}."
+        )
     match path:
         case ["time"]:
             return state.time
@@ -48,10 +57,10 @@ def read(path: Sequence[str], state: RobotState) -> Array:
             return _squeezed(state.sensor(name))
         case ["command", name]:
             return state.commands([name])[:, 0]
-        case ["joint", name, "angle"]:
-            return _squeezed(state.qpos[:, robot.model.jnt_qposadr[robot.joints_named([name])]])
-        case ["joint", name, "velocity"]:
-            return _squeezed(state.qvel[:, robot.model.jnt_dofadr[robot.joints_named([name])]])
+        case ["joint", name, value]:
+            return _squeezed(read_joints(state, name, value))
+        case ["body", name, value] if value in LINK_VALUES:
+            return read_link(state, robot.body_named(name, "an expression"), value)
         case ["body", name, part]:
             return _frame_part(state, robot.body_named(name, "an expression"), None, part)
         case ["site", name, part]:

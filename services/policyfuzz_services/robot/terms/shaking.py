@@ -1,11 +1,13 @@
 """Measures how much a robot's joints shake."""
 
 import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.robot.rotations import last_axis_sums
 
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scene.model import RobotModel
@@ -14,6 +16,25 @@ _CUTOFF_HERTZ, _HIGHEST_CUTOFF_SHARE = 10.0, 0.4
 _SHAKING_SECONDS, _CHATTER_SECONDS = 0.3, 1.0
 # Turns a speed into the angle that it moves a joint by at 16 Hz.
 _SPEED_TO_ANGLE = 0.01
+_USUAL_STEP_SECONDS = 0.02
+# Below this frequency lie a gait and its strongest harmonics.
+_LOWEST_HERTZ, _RESOLUTION_HERTZ = 5.0, 0.25
+
+
+@dataclass(frozen=True)
+class ShakingLimits:
+    """The sizes from which a joint counts as shaking."""
+
+    shaking: float
+    chatter: float
+    vibration: float
+
+    @classmethod
+    def at(cls, step_seconds: float) -> "ShakingLimits":
+        """Returns the limits for a policy whose steps are this long."""
+        # The longer a step, the more of a gait looks like a jump from one step to the next.
+        widening = max(1, float(step_seconds) / _USUAL_STEP_SECONDS)
+        return cls(shaking=0.11 * widening, chatter=0.03 * widening, vibration=3 * widening)
 
 
 class ShakingMeter:
@@ -62,3 +83,25 @@ class ShakingMeter:
         second_last[:] = last
         last_changes[:], last[:], last_speeds[:] = changes, passed, speeds.T
         return shaking.max(axis=0), np.abs(chatter).max(axis=0)
+
+    def by_joint(self) -> tuple[Array, Array]:
+        """Returns the shaking and the chatter after the last `update`, as (episodes, joints)."""
+        shaking, chatter = (
+            np.maximum(*np.split(np.abs(measure), 2)).T for measure in self._running[3:5]
+        )
+        return shaking, chatter
+
+
+def dominant_frequencies(speeds: Array, seconds: float) -> Array:
+    """Returns the frequency in Hz of the strongest shaking along the last axis of joint speeds.
+
+    The speeds are `seconds` apart. Frequencies are weighted as by the meter's filter.
+    """
+    count = speeds.shape[-1]
+    size = 2 * max(count, round(0.5 / (_RESOLUTION_HERTZ * seconds)))
+    hertz = np.fft.rfftfreq(size, seconds)
+    weights = hertz**2 / np.hypot(hertz**2, _CUTOFF_HERTZ**2)
+    weights[hertz < min(_LOWEST_HERTZ, hertz[-1] / 2)] = 0
+    # Without its mean, since a wheel's steady speed would leak into the lowest frequencies.
+    swings = (speeds - last_axis_sums(speeds)[..., None] / count) * np.hanning(count)
+    return np.asarray(hertz[(np.abs(np.fft.rfft(swings, size)) * weights).argmax(axis=-1)])

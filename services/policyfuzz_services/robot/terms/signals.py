@@ -4,8 +4,9 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.robot.rotations import last_axis_sums
+from policyfuzz_services.robot.rotations import conjugate, last_axis_sums, norms, quaternion_product
 from policyfuzz_services.robot.state import RobotState
+from policyfuzz_services.robot.terms import joints, links
 from policyfuzz_services.robot.terms.registry import signal
 
 
@@ -60,25 +61,21 @@ def turn_error(state: RobotState) -> Array:
 @signal
 def torque_share(state: RobotState) -> Array:
     """The largest torque of any joint, as a share of that joint's limit."""
-    robot, physics = state.robot, state.batch.physics
-    limits = robot.torque_limits
-    if not np.isfinite(limits).any():
+    # Late, since the signals are listed without MuJoCo.
+    from policyfuzz_services.robot.physics.torque_limits import torque_limits
+
+    if not np.isfinite(state.robot.torque_limits).any():
         raise SetupError("The scene gives the motors no limits, so there is no torque_share.")
-    # A disturbance that weakens a motor shrinks its limit.
-    if (of_motors := physics.varied_field("actuator_forcerange")) is not None:
-        of_joints = robot.model.jnt_actfrcrange[robot.joints]
-        if (ranges := physics.varied_field("jnt_actfrcrange")) is not None:
-            of_joints = ranges[state.rows[:, None], robot.joints]
-        limits = robot.joint_torque_limits(of_motors[state.rows[:, None], robot.motors], of_joints)
+    limits = torque_limits(state)
     return np.asarray((np.abs(state.joint_torques) / np.maximum(limits, 1e-9)).max(axis=1))
 
 
 @signal
 def joint_limit_share(state: RobotState) -> Array:
     """How near the worst joint is to a limit: 0 at mid-range, and 1 at an end."""
-    model, joints = state.robot.model, state.robot.joints
-    low, high = np.moveaxis(state.model_field("jnt_range")[:, joints], -1, 0)
-    halves = np.where(model.jnt_limited[joints], (high - low) / 2, np.inf)
+    model, ids = state.robot.model, state.robot.joints
+    low, high = np.moveaxis(state.model_field("jnt_range")[:, ids], -1, 0)
+    halves = np.where(model.jnt_limited[ids], (high - low) / 2, np.inf)
     return np.asarray((np.abs(state.joint_angles - (low + high) / 2) / halves).max(axis=1))
 
 
@@ -93,13 +90,13 @@ def action_rate(state: RobotState) -> Array:
 @signal
 def joint_shaking(state: RobotState) -> Array:
     """The mean size of the worst joint's movement above 10 Hz, in rad."""
-    return np.asarray(_shaking_and_chatter(state)[0])
+    return np.asarray(joints.worst_shaking_and_chatter(state)[0])
 
 
 @signal
 def joint_chatter(state: RobotState) -> Array:
     """The amplitude of the worst joint's movement that reverses at every step, in rad."""
-    return np.asarray(_shaking_and_chatter(state)[1])
+    return np.asarray(joints.worst_shaking_and_chatter(state)[1])
 
 
 @signal
@@ -126,10 +123,73 @@ def power(state: RobotState) -> Array:
     return last_axis_sums(np.abs(state.joint_torques * state.joint_velocities))
 
 
-def _shaking_and_chatter(state: RobotState) -> Array:
-    """Returns both measures of shaking as rows, and advances their filters once for each state."""
-    if "shaking" not in state.values:
-        meter = state.batch.shaking_meter
-        measures = meter.update(state.rows, state.target_changes, state.joint_velocities)
-        state.values["shaking"] = np.array(measures)
-    return state.values["shaking"]
+@signal
+def sustained_torque_share(state: RobotState) -> Array:
+    """The worst joint's RMS torque over the last 3 s, as a share of its `continuous_torque`."""
+    return np.asarray(joints.sustained_torque_share(state).max(axis=1))
+
+
+@signal
+def impact_force(state: RobotState) -> Array:
+    """The largest contact force on any one link in any physics step of the step, in N."""
+    state.batch.substeps("sensordata", state)
+    forces = [links.impact_force(state, link) for link in state.batch.setup.links.of_robot]
+    if not forces:
+        raise SetupError("No link of the robot has a geom that collides, so there is no impact.")
+    return np.asarray(np.max(forces, axis=0))
+
+
+@signal
+def impact_weights(state: RobotState) -> Array:
+    """The `impact_force` in body weights, of the robot with no added load."""
+    robot = state.robot
+    weight = robot.model.body_subtreemass[robot.base.root] * norms(robot.model.opt.gravity)
+    if not (robot.base.can_fall and weight):
+        raise SetupError("The robot does not carry its own weight; use impact_force.")
+    return np.asarray(impact_force.function(state) / weight)
+
+
+@signal
+def air_time(state: RobotState) -> Array:
+    """The seconds since any part of the robot last touched the ground."""
+    _ = state.robot.stance
+
+    def advance(now: RobotState, seconds: Array) -> Array:
+        is_grounded = now.batch.count_contacts("ground_contacts", now) > 0
+        return np.where(is_grounded, 0, seconds + now.robot.step_seconds)
+
+    return state.batch.memory.advanced("air time", state, (), advance)
+
+
+@signal
+def foot_air_time(state: RobotState) -> Array:
+    """The longest that any foot has now been off the ground, in s."""
+    feet = state.batch.setup.links.feet
+    return np.asarray(np.max([links.air_time(state, foot) for foot in feet], axis=0))
+
+
+@signal
+def foot_clearance(state: RobotState) -> Array:
+    """The height of the highest foot's lowest point above the ground beneath it, in m."""
+    feet = state.batch.setup.links.feet
+    return np.asarray(np.max([links.clearance(state, foot) for foot in feet], axis=0))
+
+
+@signal
+def heading_drift(state: RobotState) -> Array:
+    """How far the heading is from where the turn commands so far would have led, in rad."""
+    batch, _ = state.batch, state.robot.stance
+    if batch.setup.spec.task_name == "tracking":
+        raise SetupError("The motion decides the heading; use anchor_orientation_error.")
+
+    def advance(now: RobotState, last: Array) -> Array:
+        """Returns the turn since the start, with whole turns counted, and the commanded one."""
+        start = batch.start_state.base_pose.quaternion[now.rows]
+        w, _, _, z = quaternion_product(now.base_pose.quaternion, conjugate(start)).T
+        change = (2 * np.arctan2(z, w) - last[:, 0] + np.pi) % (2 * np.pi) - np.pi
+        return np.asarray(
+            last + np.column_stack([change, now.command[:, 2] * now.robot.step_seconds])
+        )
+
+    turned, commanded = batch.memory.advanced("heading", state, (2,), advance).T
+    return np.asarray(np.abs(turned - commanded))

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 # Beyond the margins of the other endings, which say how near a failure is.
 _MARGIN_WHILE_RUNNING = 10.0
-_TARGET_SIGNALS = ("action_rate", "joint_shaking", "joint_chatter", "joint_targets")
+_TARGET_SIGNALS = ("action_rate", "shaking", "chatter", "target")
 
 
 class ScriptSetup(RobotSetup):
