@@ -111,9 +111,10 @@ class LiveEpisodes:
         """Ends all processes."""
         self.end(list(self._processes))
 
-    def _receive(self, rows: Iterable[int]) -> None:
+    def _receive(self, rows: Sequence[int]) -> None:
         """Waits for each of these episodes' reports. An error has the one at fault in `rows`."""
-        for row in rows:
+        # The last one that was asked answers last, so this process has to wake up only once.
+        for row in reversed(rows):
             if self.has_ended is not None and self.has_ended[row]:
                 continue
             try:

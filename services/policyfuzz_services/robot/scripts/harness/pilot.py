@@ -35,8 +35,12 @@ class LastActionValues:
     def restored(self, chosen: Array, given: Array) -> Array:
         """Returns the values for the `chosen` actions; NaN where those were `given` unchanged."""
         chosen, given = chosen.take(self.elements, -1), given.take(self.elements, -1)
-        clipped = np.minimum(np.maximum(chosen, -self.bound), self.bound)
-        return np.where(chosen == given, np.nan, self.scales * clipped + self.offsets)
+        is_unchanged = chosen == given
+        if self.bound < np.inf:
+            chosen = np.minimum(np.maximum(chosen, -self.bound), self.bound)
+        values: Array = self.scales * chosen + self.offsets
+        values[is_unchanged] = np.nan
+        return values
 
 
 @dataclass(frozen=True)

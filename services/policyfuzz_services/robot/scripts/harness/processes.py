@@ -37,8 +37,8 @@ _VARIABLES = {
         "1",
     ),
     "CUDA_VISIBLE_DEVICES": "",
-    # On Linux, huge pages make a fork cheaper, and more cached blocks a call of torch.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=1000:glibc.malloc.mxfast=0",
+    # A call of torch allocates many small blocks, which glibc then keeps at hand.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=1000:glibc.malloc.mxfast=0",
     "MPLBACKEND": "Agg",
     "MUJOCO_GL": "disable",
     "PYTHONHASHSEED": "0",

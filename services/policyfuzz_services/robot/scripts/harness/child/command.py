@@ -39,8 +39,9 @@ class Command:
         self._derived.clear()
         if speeds is not None:
             self.speeds = speeds = tuple(map(float, speeds))
-            for variable in self._active.keys() & self._shared.keys():
-                _overwrite(self._shared[variable], self._active[variable], speeds)
+            for variable, speed in self._active.items():
+                if variable in self._shared:
+                    _overwrite(self._shared[variable], speed, speeds)
 
     def read(self, value: Any, variable: str) -> Any:
         """Returns the value that the script gets for a read of a variable."""
@@ -117,7 +118,7 @@ def _overwrite(value: Any, speed: int, speeds: Sequence[float]) -> Any:
             if array.size == 1:
                 array.flat[0] = speeds[max(speed, 0)]
             elif array.size >= 3 and speed == ALL_SPEEDS:
-                array.flat[:3] = speeds
+                (array if array.ndim == 1 else array.flat)[:3] = speeds
         return value
     if isinstance(value, Real) and not isinstance(value, bool):
         kind = type(value) if isinstance(value, np.floating) else float

@@ -1,6 +1,8 @@
 """The episode that waits for the parent at each policy step."""
 
+import os
 import sys
+from contextlib import suppress
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +43,10 @@ class LiveEpisode(PlannedEpisode):
         self._steps_ahead, self._unsent_rows = 0, list[bytes]()
         self._qpos: Any = None
         self._qpos_left: bytes | None = None
+        if sys.platform == "linux":
+            # A message then does not interrupt the parent, which has more of them to send.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         control.command.records_reads = False
         control.command.give(request.command)
 

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -119,9 +119,12 @@ def _patch_torch_calls(
             return call_module(module, *args, **keywords)
         return call("module", None, partial(call_module, module), *args, **keywords)
 
+    @lru_cache
+    def file_of(method: Any) -> str | None:
+        return files.get(method.owner) if method.name == "forward" else None
+
     def call_any_method(method: Any, /, *args: Any, **keywords: Any) -> Any:
-        file = files.get(method.owner) if method.name == "forward" else None
-        return call("torchscript", file, partial(call_method, method), *args, **keywords)
+        return call("torchscript", file_of(method), partial(call_method, method), *args, **keywords)
 
     def watched_forward(function: Callable[..., Any]) -> Callable[..., Any]:
         is_eager = isinstance(getattr(function, "__self__", None), module_type)
