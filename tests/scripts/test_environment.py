@@ -359,3 +359,19 @@ def test_campaign_needs_trust_repeats_and_notices_an_edit(cli, walker, tmp_path)
         if notice["code"] == "stale-campaign"
     ]
     assert stale["facts"]["changed"] == ["policy.onnx"]
+
+
+def test_a_tracking_script_is_delayed_by_whole_steps_exactly(local, robots, tmp_path):
+    bench, script = Bench(local, tmp_path, None), STYLES["tracking"].script(robots)
+    lag = {"lag": {"kind": "action_delay", "by": "40ms"}}
+    actions = np.float32(np.linspace(-0.2, 0.2, 6 * 29).reshape(6, 1, 29))
+
+    def angles(given, **keys):
+        env = bench.spec(script=script, step_timeout=60, **keys).env
+        with closing(local.simulation.reset(env, Cases.of(np.zeros((1, 1))))) as run:
+            states = [run.step(np.arange(1), action).states[0] for action in given]
+        # The policy's own last action and its frame come last.
+        return np.array(states)[:, :-30]
+
+    late = np.concatenate([np.zeros_like(actions[:2]), actions[:-2]])
+    assert np.array_equal(angles(actions, disturbances=lag), angles(late))
