@@ -74,9 +74,9 @@ def kicked(
 def _first_falls(problem: RealProblem, seed: int) -> Cases:
     """Returns the falls of the first batch of a search that has any."""
     for cases, results in problem.batches("portfolio", _TESTS, seed):
-        if results.crashed.any():
+        if len(falls := cases[results.crashed]):
             break
-    return cases[results.crashed]
+    return falls
 
 
 def _single_falls(problem: RealProblem, size: float) -> int:

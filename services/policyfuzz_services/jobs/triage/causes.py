@@ -1,7 +1,8 @@
 """Finds the causes of crashes: shrinks a few, measures their regions, and repeats on the rest.
 
 1. Shrink a few crashes that lie far from all that is known. Every coordinate that one does not need
-   goes back to nominal; times and commands keep their values.
+   goes back to nominal; times and commands keep their values. What is left of a sequence moves to
+   its front.
 2. Join it to a known cause if the straight way to that cause's centre fails too: all of it, or half
    where outcomes depend on the seed. So low and high friction are two causes.
 3. Measure a new cause around a crash that recurs in half of eight tries with other seeds and
@@ -199,6 +200,7 @@ class CauseSearch:
             return None
         shrinker = Shrinker(variation.space, case, variation.nominal, failure, _SHRINKING_EPISODES)
         yield from shrinker.reset_coordinates()
+        yield from shrinker.renumber_events()
         point = shrinker.best
         return _ShrunkCrash(row, failure, point, int(case.env_seeds[0]), variation.sides(point))
 
@@ -334,7 +336,8 @@ class CauseSearch:
         """Returns an unmeasured region, centred where the crash recurs best under other seeds."""
         variation, centre = self._variation, crash.point
         # A crash that needs nothing else can only be explained by its circumstances.
-        redrawn = variation.circumstances if crash.needed.any() else variation.seeds
+        incidental = variation.circumstances & ~variation.columns.defining(centre)
+        redrawn = incidental if crash.needed.any() else variation.seeds
         rate = yield from self._recurrence(crash, centre, redrawn)
         strongest = variation.strengthen(centre)
         if rate < 1 and (strongest != centre).any():

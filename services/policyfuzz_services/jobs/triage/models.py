@@ -137,6 +137,10 @@ class Example(Model):
     """The requirements that it breaks."""
     brief: str = omitted_unless_set("")
     """The case in words, without the coordinates that are at nominal."""
+    events: str = omitted_unless_set("")
+    """The events that are left of its sequences, with their timing, in words."""
+    needs_each_event: bool = omitted_unless_set(False)
+    """Whether the failure was seen to go with any one of those events."""
 
     @property
     def cases(self) -> Cases:

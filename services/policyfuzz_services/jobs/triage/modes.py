@@ -19,6 +19,7 @@ from policyfuzz_services.jobs.triage.episodes import (
     run_in_lockstep,
     run_search,
 )
+from policyfuzz_services.jobs.triage.events import EventDescriber
 from policyfuzz_services.jobs.triage.models import Example, Trigger
 from policyfuzz_services.jobs.triage.rule_search import Box, corner_rules, find_rule, in_any_box
 from policyfuzz_services.jobs.triage.rules import Rule
@@ -169,7 +170,7 @@ class ExampleFinder:
         """Shrinks a crash of each group with at most `budget` episodes, and runs it once more."""
         searches = run_in_lockstep(self._shrink_example(group, groups, budget) for group in groups)
         cases = run_search(searches, functools.partial(check_cases, self.evaluator))
-        return [self._run_example(case) for case in cases]
+        return [self._run_example(c, group.failure) for c, group in zip(cases, groups, strict=True)]
 
     def _shrink_example(
         self, group: CrashGroup, groups: list[CrashGroup], budget: int
@@ -195,7 +196,9 @@ class ExampleFinder:
         best = np.lexsort((offsets.sum(axis=1), (offsets > 0).sum(axis=1), misfits))[0]
         case, target = cases[best : best + 1], variation.nominal
         if group.box and group.box.contains(case.inputs)[0]:
-            target = group.box.clip(target)
+            # The rule may hold by other events than those that it numbers.
+            is_present = ~variation.columns.idle(case.inputs[0])
+            target = np.where(is_present, group.box.clip(target), target)
         shrinker = Shrinker(
             variation.space,
             case,
@@ -205,10 +208,12 @@ class ExampleFinder:
             allowed=lambda inputs: misfit(inputs) <= misfits[best],
         )
         yield from shrinker.reset_coordinates()
+        if not group.box:
+            yield from shrinker.renumber_events()
         yield from shrinker.slide_coordinates(shrinker.off_nominal)
         return replace(case, inputs=shrinker.best[None])
 
-    def _run_example(self, case: Cases) -> tuple[Example, Results]:
+    def _run_example(self, case: Cases, failure: Failure) -> tuple[Example, Results]:
         """Runs a shrunk case, and returns its description and its episode."""
         info, variation = self.evaluator.info, self.variation
         stored, point = self.crashes.cases[case.ids], case.inputs[0]
@@ -217,12 +222,15 @@ class ExampleFinder:
             Cases.of(case.inputs, case.env_seeds), needs=needs, validate=True
         )
         off_nominal = np.flatnonzero(variation.sides(point))
+        events, needs_each_event = self._describe_events(case, failure)
         example = Example(
             test=stored.ids[0],
             input=point.tolist(),
             env_seed=case.env_seeds[0],
             text=info.show_case(case, 0),
             brief=self._brief_text(point),
+            events=events,
+            needs_each_event=needs_each_event,
             off_nominal_before=int(np.count_nonzero(variation.sides(stored.inputs[0]))),
             off_nominal=[variation.space.coordinates[column].name for column in off_nominal],
             verdict=Verdict(results.verdicts[0]).name.lower(),
@@ -231,6 +239,19 @@ class ExampleFinder:
             broken=broken_requirement_names(info.requirements, results.extras, 1)[0],
         )
         return example, results
+
+    def _describe_events(self, case: Cases, failure: Failure) -> tuple[str, bool]:
+        """Returns the events of a case's sequences in words, and whether it needs each of them."""
+        columns, point = self.variation.columns, case.inputs[0]
+        if not columns.in_sequence.any():
+            return "", False
+        env, info = self.evaluator.manifest.spec.env, self.evaluator.info
+        describer = EventDescriber(env, info.step_seconds, columns)
+        fewer = [columns.without(point, event.name) for event in describer.present_events(point)]
+        if not fewer:
+            return "", False
+        checks = check_cases(self.evaluator, Cases.of(np.array(fewer), int(case.env_seeds[0])))
+        return describer.describe(point), not checks.has_failure(failure).any()
 
     def _brief_text(self, point: Array) -> str:
         """Returns an input in words: the coordinates off nominal, and then the circumstances."""
@@ -243,6 +264,6 @@ class ExampleFinder:
             changes = ["the nominal input"]
         circumstances = [
             f"{coordinates[i].name}={coordinates[i].show(point[i], _CIRCUMSTANCE_DIGITS)}"
-            for i in np.flatnonzero(variation.circumstances)
+            for i in np.flatnonzero(variation.circumstances & ~variation.columns.idle(point))
         ]
         return ", with ".join(filter(None, [", ".join(changes), ", ".join(circumstances)]))

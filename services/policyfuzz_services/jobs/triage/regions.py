@@ -15,6 +15,7 @@ from policyfuzz_services.jobs.triage.sampling import Variation
 
 _SCAN_POINTS, _RETRIES, _SAMPLE_SIZE = 8, 3, 24
 _MOST_NARROWINGS = 14
+_MOST_UNSCREENED, _SMALLEST_GROUP, _SCREENING_TRIES, _UNCHANGED_SHARE = 12, 2, 10, 0.75
 _SUFFICIENT_RATE = 0.95
 _NARROW_SHARE, _SURROUNDING_WIDTHS, _CROWDED_RATE = 0.02, 8, 0.2
 _CONTRACTION_FACTORS = (0.85, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)
@@ -52,16 +53,18 @@ class Region:
         self.box = Box(self.variation.space, {})
         self.noisy = self.recurrence < 1
         """Whether chance was seen to decide an outcome."""
-        self._needed = self.variation.sides(self.centre) != 0
+        self._defining = self.variation.columns.defining(self.centre)
+        self._needed = (self.variation.sides(self.centre) != 0) | self._defining
         self._gaps: dict[int, Array] = {}
 
     @property
     def depends_on_circumstances(self) -> bool:
         """Whether the failure recurs only if some circumstances keep their values.
 
-        A circumstance is a coordinate that has no nominal value.
+        A circumstance is a coordinate that has no nominal value. The gaps and the commands of a
+        sequence do not count, since they are part of the cause.
         """
-        return bool((self.variation.circumstances & ~self.redrawn).any())
+        return bool((self.variation.circumstances & ~self.redrawn & ~self._defining).any())
 
     def measure(self) -> Search[None]:
         """Sets `box` to the bounds within which the failure occurs."""
@@ -71,7 +74,10 @@ class Region:
             # It may also depend on a circumstance, or on an input that stays near nominal.
             variation = self.variation
             further = ~(self._needed | self.redrawn | variation.seeds) & variation.varies
-            yield from self._measure_conditions(np.flatnonzero(further).tolist())
+            columns = np.flatnonzero(further & ~variation.columns.idle(self.centre))
+            if len(columns) > _MOST_UNSCREENED:
+                columns = yield from self._screen(columns)
+            yield from self._measure_conditions(columns.tolist())
         yield from self._recentre()
         yield from self._drop_needless_conditions()
 
@@ -137,6 +143,20 @@ class Region:
         columns = list(columns)
         conditions = yield from run_in_lockstep(map(self._find_condition, columns))
         self.box = self.box.with_conditions(dict(zip(columns, conditions, strict=True)))
+
+    def _screen(self, columns: Array) -> Search[Array]:
+        """Returns those of many coordinates whose random values make the failure rarer.
+
+        They are drawn anew in groups, and a group that makes a difference is halved.
+        """
+        redrawn = self.redrawn | np.isin(np.arange(len(self.centre)), columns)
+        checks = yield self.variation.redraw(np.tile(self.centre, (_SCREENING_TRIES, 1)), redrawn)
+        if checks.has_failure(self.failure).mean() >= _UNCHANGED_SHARE * self.recurrence:
+            return columns[:0]
+        if len(columns) <= _SMALLEST_GROUP:
+            return columns
+        halves = yield from run_in_lockstep(map(self._screen, np.array_split(columns, 2)))
+        return np.concatenate(halves)
 
     def _cut_at_gaps(self) -> Search[None]:
         """Cuts the box short where stored passes show that it spans a gap between two regions."""

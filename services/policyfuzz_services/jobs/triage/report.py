@@ -156,7 +156,12 @@ def mode_sentence(mode: Mode) -> str:
         sentence += ", and no cause was found"
     if mode.shared:
         sentence += "; the validator does not succeed either"
-    return f"{sentence}; mildest example: {mode.example.brief or mode.example.text}."
+    example = mode.example
+    case = example.brief or example.text
+    if example.events:
+        verb = "needs" if example.needs_each_event else "has"
+        return f"{sentence}; the mildest example {verb} {example.events}: {case}."
+    return f"{sentence}; mildest example: {case}."
 
 
 def rule_text(mode: Mode) -> str:

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import xlogy
@@ -39,10 +40,12 @@ class Box:
     conditions: dict[int, Interval | Choice]
     """The condition on each limited coordinate, by its column."""
 
-    @property
+    @cached_property
     def rule(self) -> Rule:
         """The box as a rule with one clause."""
-        return Rule(clauses=[[self.conditions[column] for column in sorted(self.conditions)]])
+        return Rule.of(
+            [[self.conditions[column] for column in sorted(self.conditions)]], self.space
+        )
 
     @property
     def intervals(self) -> dict[int, Interval]:
@@ -151,7 +154,7 @@ def find_rule(space: InputSpace, inputs: Array, hits: Array, weight: float = 1.0
             break
         clauses.append(clause)
         inputs, hits = inputs[~inside], hits[~inside]
-    return Rule(clauses=clauses) if clauses else None
+    return Rule.of(clauses, space) if clauses else None
 
 
 def corner_rules(space: InputSpace, inputs: Array, hits: Array) -> Iterator[Rule]:
@@ -171,7 +174,7 @@ def corner_rules(space: InputSpace, inputs: Array, hits: Array) -> Iterator[Rule
     for chosen in dict.fromkeys([tuple(shared), tuple(commonest)]):
         clause: Clause = [end for end, is_chosen in zip(ends, chosen, strict=True) if is_chosen]
         if len(clause) > 1:
-            yield Rule(clauses=[clause])
+            yield Rule.of([clause], space)
 
 
 @dataclass(frozen=True)

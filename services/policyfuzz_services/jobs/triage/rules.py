@@ -1,13 +1,17 @@
 """Rules over the named coordinates of an input: what they hold for, and how they read."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
+from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.events import OCCURS, TIMING_KEYS, Place, place_of
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
-from policyfuzz_services.domain.model import Model
+from policyfuzz_services.domain.model import Model, omitted_unless_set
 
 
 class Interval(Model):
@@ -83,17 +87,39 @@ class Rule(Model):
     """A set of inputs: those that meet all the conditions of any one clause."""
 
     clauses: list[Clause]
+    sequences: list[str] = omitted_unless_set([])
+    """The disturbances for which earlier or later events may stand in for the numbered ones."""
+
+    @classmethod
+    def of(cls, clauses: list[Clause], space: InputSpace) -> "Rule":
+        """Returns the rule in which a sequence's events are interchangeable, where they can be."""
+        names = {place.disturbance for clause in clauses for place in _places(clause, space)}
+        sequences = [
+            name
+            for name in sorted(names)
+            if any(len(list(_renumbered(clause, [name], space))) > 1 for clause in clauses)
+        ]
+        return cls(clauses=clauses, sequences=sequences)
 
     def holds(self, inputs: Array, space: InputSpace) -> Array:
         """Returns a mask of the inputs that meet the rule."""
-        return np.asarray(np.any([all_hold(c, inputs, space) for c in self.clauses], axis=0))
+        clauses = (c for clause in self.clauses for c in _renumbered(clause, self.sequences, space))
+        return np.asarray(np.any([all_hold(c, inputs, space) for c in clauses], axis=0))
 
     def __str__(self) -> str:
-        return "; or ".join(" and ".join(map(str, clause)) for clause in self.clauses)
+        text = "; or ".join(" and ".join(map(str, clause)) for clause in self.clauses)
+        return text + self._other_events
 
     def in_words(self) -> str:
         """Returns the rule as it reads after "when", such as "x is at least 1 and c is pit"."""
-        return ", or when ".join(" and ".join(map(_with_verb, clause)) for clause in self.clauses)
+        text = ", or when ".join(" and ".join(map(_with_verb, clause)) for clause in self.clauses)
+        return text + self._other_events
+
+    @property
+    def _other_events(self) -> str:
+        """The words that the rule also holds for other events; empty if it does not."""
+        names = " or ".join(self.sequences)
+        return f" (or likewise for other events of {names})" if names else ""
 
 
 def all_hold(clause: Clause, inputs: Array, space: InputSpace) -> Array:
@@ -136,9 +162,48 @@ def run_starts(masks: list[Array]) -> Array:
     return np.asarray(np.all(shifted, axis=0))
 
 
+def _places(clause: Clause, space: InputSpace) -> list[Place]:
+    """Returns the place of each condition's coordinate; none if the clause is about a run."""
+    names = [condition.coordinate for condition in clause if not isinstance(condition, Run)]
+    if len(names) < len(clause):
+        return []
+    return [place_of(space.coordinates[column_of(name, space)]) for name in names]
+
+
+def _renumbered(clause: Clause, sequences: list[str], space: InputSpace) -> Iterator[Clause]:
+    """Yields a clause with the events of these sequences moved along by each possible number.
+
+    A clause stays as it is if it says when a sequence starts, or what comes how long after it.
+    """
+    places = _places(clause, space) if sequences else []
+    if not places or any(place.key in TIMING_KEYS and place.number <= 1 for place in places):
+        yield clause
+        return
+    known = {coordinate.name for coordinate in space.coordinates}
+
+    def name_after(place: Place, shift: int) -> str:
+        """Returns the name of the same coordinate of an event `shift` later."""
+        return f"{place.disturbance}.{place.number + shift}.{place.key}"
+
+    numbered = {n: p for n, p in enumerate(places) if p.number and p.key != "every"}
+    options = []
+    for name in sequences:
+        moved = [place for place in numbered.values() if place.disturbance == name]
+        shifts = range(-limits.EVENTS, limits.EVENTS) if moved else [0]
+        options.append([s for s in shifts if all(name_after(p, s) in known for p in moved)])
+    for chosen in itertools.product(*options):
+        by_name, shifted = dict(zip(sequences, chosen, strict=True)), list(clause)
+        for n, place in numbered.items():
+            if shift := by_name.get(place.disturbance):
+                shifted[n] = clause[n].replace(coordinate=name_after(place, shift))
+        yield shifted
+
+
 def _with_verb(condition: Condition) -> str:
     """Returns a condition's text with a verb, such as "x is at least 1"."""
     if isinstance(condition, Run):
         return f"there is {condition}"
+    if condition.coordinate.endswith(f".{OCCURS}") and str(condition).endswith(" is yes"):
+        return f"{condition.coordinate.removesuffix(f'.{OCCURS}')} occurs"
     predicate = str(condition).removeprefix(f"{condition.coordinate} ").removeprefix("is ")
     return f"{condition.coordinate} is {predicate}"

@@ -15,6 +15,7 @@ from policyfuzz_services.jobs.measurement import Share
 from policyfuzz_services.jobs.triage import rules
 from policyfuzz_services.jobs.triage.endings import evenly_spaced_states
 from policyfuzz_services.jobs.triage.episodes import states_until_failure
+from policyfuzz_services.jobs.triage.events import EventColumns
 from policyfuzz_services.jobs.triage.rule_search import Box
 from policyfuzz_services.jobs.triage.rules import Choice, Clause, Interval, Rule
 from policyfuzz_services.rollout.evaluator import Evaluator, split_for_memory
@@ -86,6 +87,7 @@ class Variation:
         self.space, self.passing, self.rng, self._random = space, passing, rng, random
         self.nominal = np.where(space.mutable, nominal, np.nan)
         """The nominal input, with NaN for the circumstances and all else that cannot be shrunk."""
+        self.columns = EventColumns(space, self.nominal)
         seen = np.vstack([random.inputs, crashing])
         self.low = np.where(np.isfinite(space.low), space.low, seen.min(axis=0))
         self.high = np.where(np.isfinite(space.high), space.high, seen.max(axis=0))

@@ -7,9 +7,11 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError, suggest
+from policyfuzz_services.domain.events import OCCURS, place_of
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.triage.episodes import Failure, Search
+from policyfuzz_services.jobs.triage.events import EventColumns
 from policyfuzz_services.jobs.triage.rules import column_of, is_sequence, label_codes, label_mask
 
 _SLIDE_POINTS = 7
@@ -33,7 +35,7 @@ def nominal_input(space: InputSpace, random: Array, crashing: Array, passing: Ar
     """Returns the input that crashes are shrunk toward.
 
     A coordinate has its declared nominal value, or else its mean, or the label that crashes least.
-    A circumstance has no nominal value, and gets NaN.
+    A circumstance has no nominal value, and gets NaN; but an event's switch is off.
     """
     with np.errstate(invalid="ignore"):
         middle = (space.low + space.high) / 2
@@ -54,7 +56,7 @@ def nominal_input(space: InputSpace, random: Array, crashing: Array, passing: Ar
         if coordinate.nominal is not None:
             nominal[column] = coordinate.nominal
         elif coordinate.role == "circumstance":
-            nominal[column] = np.nan
+            nominal[column] = 0 if place_of(coordinate).key == OCCURS else np.nan
         elif not coordinate.is_uniform:
             nominal[column] = float(f"{coordinate.usual:.9g}")
         elif coordinate.kind == "categorical":
@@ -85,6 +87,7 @@ class Shrinker:
         """The failing input nearest to nominal so far."""
         # A time or a command has no neutral value to shrink toward.
         self._nominal = np.where(space.mutable & ~np.isnan(nominal), nominal, self.best)
+        self._columns = EventColumns(space, np.where(space.mutable, nominal, np.nan))
         self._space, self._env_seed, self._failure = space, int(case.env_seeds[0]), failure
         self._budget, self._allowed = budget, allowed
 
@@ -94,11 +97,35 @@ class Shrinker:
         return np.flatnonzero(self.best != self._nominal)
 
     def reset_coordinates(self) -> Search[None]:
-        """Puts as many coordinates as it can back at nominal, in ever smaller blocks."""
-        size = len(self.off_nominal)
-        while size:
-            yield from self._reset_blocks(size)
-            size = min((size + 1) // 2, len(self.off_nominal)) if size > 1 else 0
+        """Puts as much as it can back at nominal: disturbances, then events, then coordinates.
+
+        Each kind of group goes in ever smaller blocks, so that the few that matter among many are
+        found in few episodes.
+        """
+        columns, settled = self._columns, 0
+        for labels in (columns.disturbances, columns.events, np.arange(self._space.dim)):
+            groups = self._off_nominal_groups(labels)
+            # The coarser groups that are left are each needed, and so are all together.
+            if len(groups) == settled:
+                continue
+            size = math.ceil(len(groups) / (2 * settled)) if settled else len(groups)
+            while size:
+                yield from self._reset_blocks(groups, size)
+                groups = self._off_nominal_groups(labels)
+                size = min((size + 1) // 2, len(groups)) if size > 1 else 0
+            settled = len(groups)
+
+    def renumber_events(self) -> Search[None]:
+        """Moves each sequence's remaining events to its front, if the input then still fails.
+
+        Two kicks are then the same cause, whichever two of a sequence they were.
+        """
+        for name in self._columns.sequences:
+            inputs = self._columns.renumbered(self.best, name)
+            if len(failing := (yield from self._failing_rows(inputs))):
+                self.best = inputs[failing[len(failing) // 2]]
+                is_circumstance = np.isnan(self._columns.nominal)
+                self._nominal = np.where(is_circumstance, self.best, self._nominal)
 
     def slide_coordinates(self, columns: Array, rounds: int = _SLIDE_ROUNDS) -> Search[None]:
         """Moves each numeric one of these coordinates in turn as near to nominal as still fails."""
@@ -106,12 +133,17 @@ class Shrinker:
             if self._space.coordinates[column].kind != "categorical":
                 yield from self._slide_coordinate(column, rounds)
 
-    def _reset_blocks(self, size: int) -> Search[None]:
-        """Puts blocks of `size` coordinates back at nominal, where the input then still fails."""
+    def _off_nominal_groups(self, labels: Array) -> list[Array]:
+        """Returns the columns that are off nominal, grouped by their labels, the last first."""
         # From the end, where a sequence is least likely to have been reached.
         columns = self.off_nominal[::-1]
-        resets = np.zeros((math.ceil(len(columns) / size), self._space.dim), dtype=bool)
-        resets[np.arange(len(columns)) // size, columns] = True
+        return [columns[labels[columns] == label] for label in dict.fromkeys(labels[columns])]
+
+    def _reset_blocks(self, groups: list[Array], size: int) -> Search[None]:
+        """Puts blocks of `size` groups back at nominal, where the input then still fails."""
+        resets = np.zeros((math.ceil(len(groups) / size), self._space.dim), dtype=bool)
+        for index, columns in enumerate(groups):
+            resets[index // size, columns] = True
         alone = resets[(yield from self._failing_rows(np.where(resets, self._nominal, self.best)))]
         # Blocks that can each go may not all go together.
         jointly = np.where(np.logical_or.accumulate(alone), self._nominal, self.best)

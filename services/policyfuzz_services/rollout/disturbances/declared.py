@@ -129,7 +129,8 @@ class ParameterValue:
         """Whether the value does nothing when it is nominal, in any environment."""
         if (neutral := self._parameter.neutral) is None:
             return False
-        return bool(self.column(np.array([self.coordinate("", neutral).nominal]))[0] == neutral)
+        nominal = self.coordinate("", neutral).nominal
+        return nominal is not None and bool(self._varying.value(nominal) == neutral)
 
     def extremes(self) -> Array:
         """Returns the elements of inputs that are worth a trial: each choice, or both bounds."""
