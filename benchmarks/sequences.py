@@ -38,7 +38,7 @@ def measure(sheet: Sheet, workers: int = WORKERS) -> None:
         return
     for name in KICKS:
         print(f" {name}", flush=True)
-        with kicked(name, SEQUENCE, "3s", workers) as problem:
+        with kicked(name, KICKS[name], SEQUENCE, "3s", workers) as problem:
             found = [_first_falls(problem, seed) for seed in _SEEDS]
             random_falls = len(problem.random_failures(_TESTS, _SEEDS[0]))
         firsts = [falls.ids[0] + 1 if len(falls) else math.inf for falls in found]
@@ -51,7 +51,7 @@ def measure(sheet: Sheet, workers: int = WORKERS) -> None:
         sheet.at_least("of up to 5 falls, those that a plain loop repeats", confirmed, "", 1)
         size = max(math.hypot(*kick) for fall in falls for kick in _kicks(fall).values())
         sheet.figure("largest kick of any fall", size, "m/s")
-        with kicked(name, SINGLE, "4s", workers) as problem:
+        with kicked(name, 1.01 * size, SINGLE, "4s", workers) as problem:
             sheet.below(
                 f"falls in {_TESTS:,} single kicks of that size",
                 _single_falls(problem, size),
@@ -61,11 +61,11 @@ def measure(sheet: Sheet, workers: int = WORKERS) -> None:
 
 
 def kicked(
-    name: str, timing: dict[str, Any], horizon: str, workers: int
+    name: str, largest: float, timing: dict[str, Any], horizon: str, workers: int
 ) -> AbstractContextManager[RealProblem]:
     """Returns a context with a robot that is kicked at these times, and judged on falls alone."""
     file, options = example(name)
-    speed = {"range": [-KICKS[name], KICKS[name]]}
+    speed = {"range": [-largest, largest]}
     shove = {"kind": "kick", "velocity_x": speed, "velocity_y": speed, **timing}
     options |= {"horizon": horizon, "requirements": {}, "disturbances": {"shove": shove}}
     return opened(file, options, workers)

@@ -85,6 +85,14 @@ STANDING_PASSES = NoticeKind(
     "meet follows_command.",
     "Use larger commands or a horizon of 4 s or more, or write your own follows_command.",
 )
+COMMANDS_TOO_BRIEF = NoticeKind(
+    "commands-too-brief",
+    "blocks-pass",
+    "No changed command holds for long enough to be judged",
+    "In a typical case no changed command holds for {seconds:g} s before the next event or the end, "
+    "so a robot that ignores every change could meet follows_command.",
+    "End the events 1.5 s before the horizon, or write your own follows_command.",
+)
 COMMAND_UNJUDGED = NoticeKind(
     "command-unjudged",
     "caution",

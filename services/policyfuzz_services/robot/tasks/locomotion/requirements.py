@@ -11,7 +11,7 @@ import numpy as np
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.domain.times import Clock
-from policyfuzz_services.robot.notices import STANDING_PASSES
+from policyfuzz_services.robot.notices import COMMANDS_TOO_BRIEF, STANDING_PASSES
 from policyfuzz_services.robot.scene.contacts import body_geoms
 from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.spec import SPEED_COMMANDS, RobotSpec
@@ -23,6 +23,8 @@ from policyfuzz_services.rollout.disturbances.sequences import Schedule
 STEADY_AHEAD = "steady_ahead"
 """The name of a signal of every robot that walks."""
 _MIN_SECONDS_AFTER_COMMAND, _MIN_SECONDS_AT_END = 0.9, 1.4
+# Good humanoids take so long to reverse, and fail limits that apply sooner.
+_SECONDS_TO_FOLLOW = 0.6
 _SETTLED_AHEAD, _BRIEFLY_STEADY = "settled_ahead", "briefly_steady_ahead"
 _RECOVERY_SECONDS, _AVERAGING_SECONDS = 1.5, 1.0
 _TRACKING_FLOORS = {"forward": 0.1, "sideways": 0.12, "turn": 0.15}
@@ -56,6 +58,7 @@ class SteadyIntervals:
         """The events that start or end within an episode."""
         self.largest_commands = dict.fromkeys(SPEED_COMMANDS, 0.0)
         """The largest size of each command that a disturbance gives."""
+        self.has_command_sequence = False
         self._events, self._commands = [np.zeros(3), np.full(3, horizon)], list[Array]()
         self._clock, self._horizon = clock, horizon
         for event in Schedule(spec.disturbances, clock).events:
@@ -65,6 +68,7 @@ class SteadyIntervals:
                 declared.kind_name == "command",
             )
             if is_command:
+                self.has_command_sequence |= event.in_sequence
                 for axis, largest in self.largest_commands.items():
                     self.largest_commands[axis] = max(largest, float(np.abs(values[axis]).max()))
             starts, lasts = values["at"], values.get("lasts", 1)
@@ -130,6 +134,9 @@ class LocomotionRequirements(DefaultRequirements):
         self.add("no_body_contact", "always(body_contacts < 0.5)", len(body_geoms(robot)))
         if self.is_default("follows_command") and self._passes_standing_still():
             self.notices.append(STANDING_PASSES())
+        is_hurried = self._intervals.has_command_sequence and not self._intervals.judged_intervals()
+        if self.is_default("follows_command") and is_hurried:
+            self.notices.append(COMMANDS_TOO_BRIEF(seconds=_MIN_SECONDS_AFTER_COMMAND))
 
     def _follows_command_formula(self) -> str:
         """Returns the formula that the robot tracks its command once it has had time to settle."""
@@ -218,6 +225,8 @@ class LocomotionRequirements(DefaultRequirements):
     def _span_within(self, interval_steps: int) -> int:
         """Returns how many steps of a steady interval serve for recovering and being judged."""
         full_span = self.to_steps(_RECOVERY_SECONDS + _AVERAGING_SECONDS)
+        if self._intervals.has_command_sequence:
+            interval_steps = max(interval_steps, self.to_steps(_MIN_SECONDS_AFTER_COMMAND))
         return max(0, min(full_span, interval_steps - 2))
 
     def _window(self, span: int) -> tuple[str, float]:
@@ -231,7 +240,8 @@ class LocomotionRequirements(DefaultRequirements):
 
     def _averaging_steps(self, span: int) -> int:
         """Returns over how many steps at the end of a span the signals are averaged."""
-        return min(self.to_steps(_AVERAGING_SECONDS), span // 2)
+        waiting = self.to_steps(_SECONDS_TO_FOLLOW) if self._intervals.has_command_sequence else 0
+        return max(0, min(self.to_steps(_AVERAGING_SECONDS), span // 2, span - waiting))
 
 
 def _tracking_limit(axis: str, floor: float) -> str:
