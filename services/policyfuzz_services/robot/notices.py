@@ -89,8 +89,8 @@ COMMANDS_TOO_BRIEF = NoticeKind(
     "commands-too-brief",
     "blocks-pass",
     "No changed command holds for long enough to be judged",
-    "In a typical case no changed command holds for {seconds:g} s before the next event or the end, "
-    "so a robot that ignores every change could meet follows_command.",
+    "In a typical case no changed command holds for {seconds:g} s before the next event or the "
+    "end, so a robot that ignores every change could meet follows_command.",
     "End the events 1.5 s before the horizon, or write your own follows_command.",
 )
 COMMAND_UNJUDGED = NoticeKind(
