@@ -206,7 +206,7 @@ def test_neutral_values_give_the_undisturbed_episode(stool, integrator, tiny):
         {"kind": "joint_friction", "share": tiny},
         {"kind": "motor_lag", "by": f"{tiny}s"},
         {"kind": "torque_speed", "no_load_speed": 1e9, "stall": 2},
-        {"kind": "soft_ground", "sink": tiny / 100},
+        {"kind": "soft_ground", "sink": 0},
     ]
     seen, calm = (stool.run(text, each, wiggle, steps=STEPS) for each in (neutral, []))
     np.testing.assert_allclose(seen, calm, atol=1e-5)
@@ -252,6 +252,7 @@ def test_a_lag_leaves_the_scene_s_own_filter_and_its_keyframe(stool):
         (scene(), {"kind": "joint_friction", "scale": 2}, "no friction to scale"),
         (MOTORS.replace('armature=".02"', ""), {"kind": "armature", "scale": 2}, "no armature"),
         (MOTORS, {"kind": "torque_speed", "stall": 2}, "'no_load_speed' is missing"),
+        (MOTORS, {"kind": "gains", "kd": 6, "spread": 2}, "physics step of 0.004 s"),
         (MOTORS, {"kind": "motor_lag", "by": 0.005}, "a time such as"),
         (MOTORS.replace("<option", '<option integrator="RK4"'), LAG, "RK4"),
     ],

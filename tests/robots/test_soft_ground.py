@@ -17,15 +17,15 @@ def stool(local, tmp_path):
 
 
 def test_soft_ground_gives_the_episode_of_a_plain_loop(stool):
-    def with_contacts(impedance):
+    def with_contacts(impedance, option=""):
         ratio = impedance / 0.95
         contact = f'solimp="{impedance} {impedance}" solref="{0.02 / ratio} {np.sqrt(ratio)}"'
-        return scene(more=f"<default><geom {contact}/></default>")
+        return scene(more=f"<default><geom {contact}/></default>", option=option)
 
     hard = with_contacts(0.95)
     # With one impedance at all depths, the depth at rest grows with the odds against it.
-    depth = HEIGHT - plain_loop(hard, steps=60)[-1, 2]
-    soft = with_contacts(1 / (1 + (1 + SINK / depth) * 0.05 / 0.95))
+    factor = 1 + SINK / (HEIGHT - plain_loop(hard, steps=60)[-1, 2])
+    soft = with_contacts(0.95 / (0.95 + factor * 0.05), f'cone="elliptic" impratio="{factor}"')
     seen = stool.run(hard, [MAT], wiggle)
     np.testing.assert_allclose(seen, plain_loop(soft, wiggle), atol=1e-5)
     assert np.abs(seen - plain_loop(hard, wiggle)).max() > SINK
@@ -59,6 +59,12 @@ def test_soft_ground_gives_the_episode_of_a_plain_loop(stool):
 def test_the_standing_robot_sinks_by_the_stated_depth(stool, text, others):
     hard, soft = (stool.run(text, each)[-1, 2] for each in (others, [MAT, *others]))
     assert hard - soft == pytest.approx(SINK, rel=0.04)
+
+
+def test_feet_do_not_creep_on_soft_ground(stool):
+    pulled = [{"kind": "friction", "value": 0.4}, {"kind": "push", "force_y": 5}]
+    sideways = stool.run(scene(), [MAT, *pulled], steps=100)[:, 1]
+    assert 0 < sideways[100] - sideways[50] < 0.002
 
 
 def test_a_load_sinks_deeper_and_the_ground_hardens_again(stool):

@@ -103,18 +103,20 @@ def test_soft_ground_gives_the_episode_of_a_plain_loop(local):
         mujoco.mj_step(model, data, 600)
         return -data.qpos[1]
 
-    def soften(model, impedance):
+    def soften(model, factor):
+        impedance = 0.8 / (0.8 + factor * 0.2)
         model.geom_solimp[:, :2] = impedance
         model.geom_solref[:] = 0.02 * 0.8 / impedance, np.sqrt(impedance / 0.8)
+        model.opt.cone, model.opt.impratio = int(factor > 1), factor
+        return model
 
-    # Hopper's contacts have one impedance at all depths, so the sink is linear in its odds.
+    # Hopper's contacts have one impedance at all depths, so the sink is linear in the factor.
     model = ByHand(HOPPER).core.model
-    hard = depth(model)
-    soften(model, 0.5)
-    odds = 0.25 + 0.75 * 0.01 / (depth(model) - hard)
+    hard, soft, softer = (depth(soften(model, factor)) for factor in (1, 10, 20))
+    factor = 10 + 10 * (hard + 0.01 - soft) / (softer - soft)
 
     def switch(loop, _):
-        soften(loop.core.model, 1 / (1 + odds) if loop.on else 0.8)
+        soften(loop.core.model, factor if loop.on else 1)
 
     states = disturbed(local, HOPPER, declared("soft_ground", {"sink": 0.01}))
     np.testing.assert_allclose(states, ByHand(HOPPER, switch=switch).states(), atol=1e-4)

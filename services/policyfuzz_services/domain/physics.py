@@ -126,6 +126,9 @@ class Physics:
         """Multiplies the servos' stiffness by `kp`, and their damping by `kd`."""
         raise _unsupported_error("servos")
 
+    def check_stability(self) -> None:
+        """Raises `SetupError` if the changes have made the simulation's own step unstable."""
+
     def armature(self, only: Only = ()) -> float:
         """Returns the largest armature of the driven joints."""
         raise _unsupported_error("armature")

@@ -1,8 +1,11 @@
 """Softens the contacts of a MuJoCo model with its ground, so that a robot sinks to a given depth.
 
-A contact of MuJoCo's acts as a spring, a damper and a small mass. All three are divided by one
-factor, as for the same material with a lower modulus. The stiffness also depends on the feet's
-inertia, shape and friction, so MuJoCo's inverse dynamics measure which factor gives the depth.
+A contact of MuJoCo's acts as a spring, a damper and a small mass. Along its normal all three are
+divided by one factor, as for the same material with a lower modulus. The stiffness also depends on
+the feet's inertia and shape, so MuJoCo's inverse dynamics measure which factor gives the depth.
+
+Along the ground a contact has no spring, so there it must stay hard, or feet would creep as on oil.
+Only MuJoCo's elliptic friction cones keep the two directions apart.
 """
 
 from collections.abc import Iterator
@@ -17,6 +20,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.physics import mujoco_contacts as contacts
 from policyfuzz_services.physics.mujoco_model import base_slide_axes, spare_data
 
+ELLIPTIC = mujoco.mjtCone.mjCONE_ELLIPTIC.value
 _SEARCH_STEP, _SEARCH_STEPS, _BISECTIONS = 0.01, 300, 27
 _TOLERANCE, _MOST_TRIALS = 1e-6, 20
 
@@ -41,7 +45,7 @@ class SoftGround:
 
     def softening(self, model: Any, sink: float) -> float:
         """Returns the factor that gives a sink in a scratch model, whose contacts it changes."""
-        factor = 1.0
+        factor, model.opt.cone = 1.0, ELLIPTIC
         for _ in range(_MOST_TRIALS):
             # The force at a depth falls nearly in proportion, so a few corrections are enough.
             support = self._support(model, self._resting_depth + sink)

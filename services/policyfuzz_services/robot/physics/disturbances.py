@@ -18,6 +18,7 @@ from policyfuzz_services.physics.mujoco_physics import MujocoPhysics, slope_axis
 from policyfuzz_services.physics.mujoco_soft_ground import SoftGround
 from policyfuzz_services.robot.batch import Kick, RobotBatch
 from policyfuzz_services.robot.physics.fields import BatchFields
+from policyfuzz_services.robot.scene.stability import unstable_joint
 from policyfuzz_services.robot.scene.terrain import CONTACT_FIELDS
 from policyfuzz_services.robot.sensors.errors import SensorErrors
 from policyfuzz_services.robot.terms.commands import has_speed_commands
@@ -104,6 +105,17 @@ class RobotPhysics(MujocoPhysics):
     def check_motors_act(self) -> None:
         if self._robot.bypasses_motors:
             raise SetupError(f"The script drives its joints past their actuators; {_DERIVE}.")
+
+    def check_stability(self) -> None:
+        robot, model = self._robot, self._batch.physics.scratch_model(int(self.rows))
+        # A model that is unstable by itself has a notice of its own.
+        joint = unstable_joint(model, robot.start)
+        if joint and not unstable_joint(robot.model, robot.start):
+            raise SetupError(
+                f"At its extreme the joint {joint!r} would shake only because the physics step of "
+                f"{model.opt.timestep:g} s is too long for it; narrow the range, or shorten "
+                "robot.timestep and raise robot.decimation."
+            )
 
     def check_motor_lag(self, only: Only) -> None:
         if self._batch.setup.scene.lag_slots is None:

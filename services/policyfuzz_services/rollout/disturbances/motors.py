@@ -14,10 +14,30 @@ _FACTOR, _ADDED = Parameter(neutral=1, least=0), Parameter(least=0)
 _TIME_CONSTANT = Parameter(least=0, is_time=True, is_continuous=True)
 
 
-class Gains(JointDisturbance):
+class _Destabilising(JointDisturbance):
+    """A change to the joints that a simulation with too long a step would blame for shaking."""
+
+    riskier_side: ClassVar[int]
+    """1 if larger amounts need a shorter step, and -1 if smaller ones do."""
+
+    def try_out(self, row: int, physics: Physics) -> None:
+        """Tries the change with every joint at the riskier end of its spread."""
+        values = {name: column.item(row) for name, column in self.values.items()}
+        for name in self.spread_parameters():
+            values[name] = max(values[name] + self.riskier_side * values["spread"], 0)
+        physics.author = self
+        self.apply(physics, values)
+        try:
+            physics.check_stability()
+        finally:
+            physics.restore(self)
+
+
+class Gains(_Destabilising):
     """Scales the stiffness and the damping of the joints' PD law."""
 
     parameters: ClassVar[Parameters] = {"kp": _FACTOR, "kd": _FACTOR, **SPREAD}
+    riskier_side = 1
 
     def spread_parameters(self) -> Sequence[str]:
         """Returns the gains that are given, or else both. Each gets a draw of its own."""
@@ -41,11 +61,12 @@ class Gains(JointDisturbance):
         physics.scale_gains(values["kp"], values["kd"], self.only)
 
 
-class Armature(JointDisturbance):
+class Armature(_Destabilising):
     """Scales or adds to the inertia of the rotors, as the joints feel it."""
 
     parameters: ClassVar[Parameters] = {"scale": _FACTOR, "add": _ADDED, **SPREAD}
     alternatives = spread_over = ("scale", "add")
+    riskier_side = -1
 
     def try_out(self, row: int, physics: Physics) -> None:
         """Checks that there is an armature if it is scaled, and then tries the change."""

@@ -245,7 +245,7 @@ class SoftGround(PhysicalDisturbance):
     """Makes the ground yield, as a mat or a lawn does."""
 
     parameters: ClassVar[Parameters] = {"sink": Parameter(least=0, most=0.1)}
-    # A contact's stiffness depends on its friction and on the masses, so those are settled first.
+    # A contact's stiffness depends on the masses and the geometry, so those are settled first.
     takes_columns = comes_last = True
 
     def apply(self, physics: Physics, values: Values) -> None:

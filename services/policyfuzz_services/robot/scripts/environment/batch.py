@@ -62,6 +62,7 @@ class ScriptBatch(RobotBatch):
         model = self.robot.model
         self._changed: dict[int, set[str]] = defaultdict(set)
         self._mirrored = ("qpos", "qvel", *(("mocap_pos", "mocap_quat") if model.nmocap else ()))
+        self._reported = ("sensordata", *(("actuator_velocity",) if setup.has_torque_curve else ()))
         self._free_places = np.ravel(
             model.jnt_qposadr[model.jnt_type == _FREE, None] + np.arange(7)
         )
@@ -75,7 +76,13 @@ class ScriptBatch(RobotBatch):
         with blaming_episodes():
             self.live = survey.script.start(
                 self._seeds.astype(np.uint32),
-                fields=(*self._mirrored, "qfrc_actuator", "qfrc_applied", "sensordata", "warning"),
+                fields=(
+                    *self._mirrored,
+                    *self._reported,
+                    "qfrc_actuator",
+                    "qfrc_applied",
+                    "warning",
+                ),
                 stops=range(len(survey.outline.networks)),
                 commands=self.commands.values if self.setup.gives_commands else None,
                 changes=self.take_changes(rows),
@@ -175,7 +182,8 @@ class ScriptBatch(RobotBatch):
         # Some scripts drive their joints past the actuators.
         torques = fields["qfrc_actuator"][rows] + fields["qfrc_applied"][rows]
         self._last_substep["qfrc_actuator"][rows] = torques
-        self._last_substep["sensordata"][rows] = fields["sensordata"][rows]
+        for name in self._reported:
+            self._last_substep[name][rows] = fields[name][rows]
         self.state = self._make_state(rows)
 
     def _note_resets(self, before: RobotState) -> None:

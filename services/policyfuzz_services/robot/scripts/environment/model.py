@@ -33,6 +33,9 @@ class ScriptRobot(RobotModel):
         substeps = float(np.diff(trace.substep_of_call).mean())
         super().__init__(trace.model, spec.replace(decimation=max(1, round(substeps))), 0)
         self.step_seconds = round(substeps * self.model.opt.timestep, 12)
+        used = trace.before_substeps
+        is_pushed = used["qfrc_applied"][:, self.velocities].any()
+        self.bypasses_motors = bool(is_pushed and not used["ctrl"][:, self.motors].any())
 
     def _place(self, spec: RobotSpec) -> None:
         """Sets the start, and stands the robot on the ground in its default pose to measure it."""
@@ -65,7 +68,7 @@ class ScriptRobot(RobotModel):
         plain = np.flatnonzero(model.actuator_biastype == _NO_BIAS)
         if not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL.value:
             limit_forces(model, plain[model.actuator_ctrllimited[plain].astype(bool)])
-        model.actuator_biastype[plain] = _AFFINE
+        model.actuator_biastype[plain], model.actuator_biasprm[plain] = _AFFINE, 0
         if spec.torque_limit:
             stated = per_joint(
                 spec.torque_limit, self.names, "torque_limit", np.inf, self.joint_names

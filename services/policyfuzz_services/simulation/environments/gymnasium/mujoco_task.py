@@ -39,7 +39,11 @@ class TaskPhysics(MujocoPhysics, AttributePhysics):
     def change(self, name: str, index: Any, function: Callable[[Any], Any]) -> None:
         field = self.read(name)
         original = field[index].copy()
-        self.overwrite(field.__setitem__, index, old=original, new=function(field[index]))
+        if field.ndim:
+            self.overwrite(field.__setitem__, index, old=original, new=function(field[index]))
+        else:
+            option, old = name.removeprefix("opt."), original.item()
+            self.overwrite(setattr, self.layout.opt, option, old=old, new=function(old))
 
     def restore_fields(self, author: Hashable) -> None:
         AttributePhysics.restore(self, author)
