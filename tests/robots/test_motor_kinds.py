@@ -7,10 +7,14 @@ import numpy as np
 import pytest
 from xxhash import xxh3_64_intdigest
 
+from benchmarks.sim2sim import PlainRobot
+from policyfuzz_services.agent.conversion.convert import function_bundle
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.domain.records import Cases
 from tests.robots.stool import DECIMATION, HEIGHT, KD, KP, SCALE, Stool, scene, wiggle
+from tests.robots.test_public_robots import COMMAND, one_episode
+from tests.support.services import rollout
 
 STEPS, STEP, LIMIT = 24, 0.004, 4
 AT, LASTS = 5, 12
@@ -179,6 +183,37 @@ def test_speeds_and_torques_as_targets(stool, term, law):
     check(stool, ALL, by_hand(law=law, **OF_ALL), **keys)
 
 
+class Wiggler:
+    def __init__(self):
+        self.step = -1
+
+    def __call__(self, observation):
+        self.step += 1
+        return wiggle(self.step).astype(np.float32)
+
+
+@pytest.mark.parametrize(("no_load", "gear"), [(2.5, 1), (9, 1), (9, 8)])
+def test_saturation_is_against_the_limit_in_force(local, stool, no_load, gear):
+    most = LIMIT / gear
+    text = MOTORS.replace(
+        f'ctrlrange="-{LIMIT} {LIMIT}"', f'gear="{gear}" ctrlrange="-{most} {most}"'
+    )
+    disturbances = [
+        CURVE | {"no_load_speed": no_load},
+        {"kind": "motor_strength", "scale": 0.9},
+        {"kind": "gains", "kp": 0.3},
+    ]
+    env = stool.env(text, disturbances, STEPS, {"low": "always(torque_share < 2)"})
+    policy, case = local.stored(function_bundle(f"{__name__}:Wiggler")), Cases.of(np.zeros((1, 1)))
+    signals = rollout(
+        local, env, policy, case, trajectories="all", signals=True
+    ).trajectories.signals
+    shares = signals[1:, local.simulation.describe(env).recorded_signals.index("torque_share")]
+    _, expected = by_hand(text, no_load=no_load, stall=1.5, strength=0.9, kp=0.3)
+    np.testing.assert_allclose(shares, expected, atol=1e-4)
+    assert shares.min() < 0.95
+
+
 def test_held_joints_are_disturbed_too(stool):
     held = {"d": {"angle": 0, "kp": KP, "kd": KD}}
     env = stool.env(MOTORS, ALL, steps=STEPS, joints=list("abc"), held_joints=held)
@@ -242,6 +277,36 @@ def test_a_lag_leaves_the_scene_s_own_filter_and_its_keyframe(stool):
     np.testing.assert_array_equal(late[:10], stool.run(text, [], wiggle, **keys)[:10])
     with pytest.raises(SetupError, match="'b' has an actuator with a filter"):
         stool.run(text, [LAG], **keys)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_g1_s_drives_are_those_of_a_plain_loop(local, example, robots):
+    disturbances = {
+        "gains": {"kind": "gains", "kp": 1.2, "kd": 0.8},
+        "rotors": {"kind": "armature", "scale": 1.5},
+        "gears": {"kind": "joint_friction", "share": 0.02},
+        "lag": {"kind": "motor_lag", "by": "6ms"},
+        "curve": {"kind": "torque_speed", "no_load_speed": 6, "stall": 0.9},
+    }
+    plain = PlainRobot(robots / "unitree_g1")
+    model, data, torque, expected = plain.model, plain.data, 0, []
+    limits = model.jnt_actfrcrange[1:, 1]
+    model.dof_armature[6:] *= 1.5
+    model.dof_frictionloss[6:] += 0.02 * limits
+    mujoco.mj_setConst(model, data)
+    plain.reset(list(COMMAND.values()))
+    kp, kd = 1.2 * np.tile([100, 100, 100, 150, 40, 40], 2), 0.8 * np.tile([2, 2, 2, 4, 2, 2], 2)
+    for _ in range(51):
+        expected.append(plain.observe())
+        targets = plain.decide(expected[-1])
+        for _ in range(10):
+            demand = kp * (targets - data.qpos[7:]) - kd * data.qvel[6:]
+            demand = demand.clip(*(0.9 * limits * (side - data.qvel[6:] / 6) for side in (-1, 1)))
+            data.ctrl = torque = demand + np.exp(-2 / 6) * (torque - demand)
+            mujoco.mj_step(model, data)
+    results = one_episode(local, example("unitree_g1"), horizon="1s", disturbances=disturbances)
+    np.testing.assert_allclose(results.trajectories.states, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from tests.robots.test_contacts_and_motors import SOFT, floor, with_pairs
 
 SINK = 0.012
 MAT = {"kind": "soft_ground", "sink": SINK}
+# A larger foot would reach the next tile as it sinks, and be carried by both.
+SMALL_FEET = scene(parts=SEAT + legs(shape='pos="0 0 -.28" size=".02"'))
 
 
 @pytest.fixture
@@ -41,8 +43,8 @@ def test_soft_ground_gives_the_episode_of_a_plain_loop(stool):
         (with_pairs(scene(), 0.5), []),
         (scene(more='<option><flag override="enable"/></option>'), []),
         (scene(), [{"kind": "friction", "value": 0.4, "only": "floor"}]),
-        (scene(), [{"kind": "steps", "height": -0.05}]),
-        (with_pairs(scene(), 0.5), [{"kind": "steps", "height": -0.05}]),
+        (SMALL_FEET, [{"kind": "steps", "height": -0.05}]),
+        (with_pairs(SMALL_FEET, 0.5), [{"kind": "steps", "height": -0.05}]),
     ],
     ids=[
         "plain",

@@ -13,7 +13,11 @@ from tests.scripts.test_environment import WALKER, Bench
 pytestmark = pytest.mark.slow
 
 STEPS = 25
-OWN_LAW = WALKER.replace(
+# The scene's single iteration of the solver would turn rounding into visible differences.
+SERVOS = WALKER.replace(
+    "policy = ", "model.opt.iterations = model.opt.ls_iterations = 50\npolicy = "
+)
+OWN_LAW = SERVOS.replace(
     "data = mujoco.MjData(model)",
     "model.actuator_biastype = model.actuator_ctrllimited = 0\n"
     "model.actuator_gainprm[:, 0], data = 1, mujoco.MjData(model)",
@@ -50,6 +54,7 @@ def plain_walk(bench, kp, kd):
     mujoco.mj_forward(model, data)
     model.actuator_biastype = model.actuator_ctrllimited = 0
     model.actuator_gainprm[:, 0] = 1
+    model.opt.iterations = model.opt.ls_iterations = 50
     model.dof_armature *= 1.5
     model.dof_frictionloss[6:] += 0.2
     model.dof_damping *= kd
@@ -74,7 +79,7 @@ def plain_walk(bench, kp, kd):
 
 @pytest.mark.parametrize(
     ("text", "more", "gains"),
-    [(WALKER, GAINS, (0.9, 1.2)), (OWN_LAW, {}, (1, 1))],
+    [(SERVOS, GAINS, (0.9, 1.2)), (OWN_LAW, {}, (1, 1))],
     ids=["servos", "own law"],
 )
 def test_a_script_s_motors_are_those_of_a_plain_loop(bench, text, more, gains):

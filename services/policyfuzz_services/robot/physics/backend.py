@@ -15,6 +15,7 @@ from mujoco.batch import Batch, SimulationError
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError
 from policyfuzz_services.physics import mujoco_warnings
+from policyfuzz_services.physics.mujoco_timers import switch_off_timers
 
 _UP_TO_VELOCITIES = mujoco.mjtStage.mjSTAGE_VEL.value
 _BODY_POSES = ("xpos", "xquat")
@@ -26,6 +27,7 @@ class MujocoBackend:
 
     def __init__(self, model: Any, count: int) -> None:
         mujoco_warnings.log_warnings()
+        switch_off_timers()
         self.model, self._batch = model, Batch(model, count, nthread=1)
         self._model_fields: Arrays = {}
         self._outputs: Arrays = {}
