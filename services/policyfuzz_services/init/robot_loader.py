@@ -46,4 +46,6 @@ def paths_as_text(value: Any) -> Any:
     """Returns a draft's keys with each path as absolute text."""
     if isinstance(value, dict):
         return {key: paths_as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(paths_as_text, value))
     return str(value.absolute()) if isinstance(value, Path) else value

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.model import as_list
 from policyfuzz_services.robot.scene.packing import pack_scene
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.tasks.tracking.motion_files import read_motion
@@ -28,7 +29,8 @@ def resolve_paths(robot: RobotSpec, folder: Path) -> RobotSpec:
     if (motion := robot.motion) and motion.file:
         robot = robot.replace(motion=motion.replace(file=resolve_in_folder(folder, motion.file)))
     scene = robot.scene and resolve_in_folder(folder, robot.scene)
-    assets = robot.assets and resolve_in_folder(folder, robot.assets)
+    folders = [resolve_in_folder(folder, assets) for assets in as_list(robot.assets or [])]
+    assets = folders if folders[1:] else next(iter(folders), None)
     return robot.map_terms(anchored).replace(scene=scene, assets=assets)
 
 
@@ -36,8 +38,8 @@ def store_scene(robot: RobotSpec, upload: Upload) -> RobotSpec:
     """Stores a robot's scene, if it names a file, and returns its keys with the hash."""
     if not robot.scene:
         return robot
-    assets = Path(robot.assets) if robot.assets else None
-    return robot.replace(stored_scene=upload(pack_scene(Path(robot.scene), assets)))
+    assets = map(Path, as_list(robot.assets or []))
+    return robot.replace(stored_scene=upload(pack_scene(Path(robot.scene), *assets)))
 
 
 def store_motion(robot: RobotSpec, agent: Path | None, upload: Upload) -> RobotSpec:

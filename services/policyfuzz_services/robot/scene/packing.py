@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -28,13 +28,13 @@ _PLAIN_TEXTURE = {"builtin": "flat", "rgb1": "0.7 0.7 0.7", "width": "8", "heigh
 _COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
 
 
-def pack_scene(path: Path, assets: Path | None = None, only_in: Path | None = None) -> bytes:
+def pack_scene(path: Path, *assets: Path, only_in: Path | None = None) -> bytes:
     """Returns an MJCF or URDF scene with all its includes and assets as the bytes of one file.
 
     The same files give the same bytes, wherever they lie. A mesh or texture that is not where the
-    scene says is taken from `assets`, by its file name. One that cannot be had is marked as absent,
-    since only compiling shows whether it matters. With `only_in`, nothing outside that folder is
-    looked at.
+    scene says is taken from the folders `assets`, by its file name. One that cannot be had is
+    marked as absent, since only compiling shows whether it matters. With `only_in`, nothing outside
+    that folder is looked at.
     """
     packer = _Packer(assets, only_in)
     try:
@@ -136,7 +136,7 @@ class _UnusableFileError(SetupError):
 class _Packer:
     """Collects a scene's files under neutral names, within the limits on size and location."""
 
-    def __init__(self, assets: Path | None, only_in: Path | None) -> None:
+    def __init__(self, assets: Sequence[Path], only_in: Path | None) -> None:
         self._assets, self._only_in = assets, only_in
         self.files: dict[str, bytes] = {}
         self._names: dict[Path, str] = {}
@@ -215,7 +215,7 @@ class _Packer:
         names = (
             [path.stem + s for s in mesh_files.READABLE_MESHES] if is_unreadable else [path.name]
         )
-        for substitute in [self._assets / name for name in names] if self._assets else []:
+        for substitute in [folder / name for folder in self._assets for name in names]:
             if not self._exists(substitute):
                 continue
             if (first := self._replaced.setdefault(substitute, path)) != path:

@@ -101,8 +101,8 @@ class SceneSpec(Model):
 
     scene: str | None = omitted_unless_set(None)
     """An MJCF or URDF file. A floor, motors and a URDF's free joint are added if it lacks them."""
-    assets: str | None = omitted_unless_set(None)
-    """A folder with the meshes and textures that are not where the scene says."""
+    assets: str | list[str] | None = omitted_unless_set(None)
+    """A folder, or several, with the meshes and textures that are not where the scene says."""
     # The SHA-256 of the packed scene. Services read this, and never the path.
     stored_scene: str | None = omitted_unless_set(None, pattern=HASH_PATTERN)
     timestep: Seconds | None = omitted_unless_set(None)

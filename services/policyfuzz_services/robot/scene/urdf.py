@@ -1,5 +1,6 @@
 """Prepares a URDF for MuJoCo's own reader, and says where its meshes may lie."""
 
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from xml.etree.ElementTree import Element, SubElement
 
@@ -50,7 +51,7 @@ def clean_urdf(root: Element, name: str) -> str:
     return meshdir.replace("\\", "/")
 
 
-def mesh_places(stated: str, folder: Path, meshdir: str, assets: Path | None) -> list[Path]:
+def mesh_places(stated: str, folder: Path, meshdir: str, assets: Sequence[Path]) -> list[Path]:
     """Returns where a mesh of the URDF in `folder` may lie, with the likeliest place first."""
     stated = stated.strip().replace("\\", "/").removeprefix("file://")
     if stated.startswith("$(find "):
@@ -63,10 +64,10 @@ def mesh_places(stated: str, folder: Path, meshdir: str, assets: Path | None) ->
         places = [parent / inner for parent in around if parent.name == package] + places
         places += [parent / file for parent in around]
         places += [parent / inner for parent in around[:_PACKAGE_DEPTH]]
-        places += [assets / inner] if assets else []
+        places += [spare / inner for spare in assets]
     else:
         places.append(folder / ".." / file)
-    places += [assets / file] if assets else []
+    places += [spare / file for spare in assets]
     return [*places, folder / meshdir / file.name] if meshdir else places
 
 
