@@ -359,7 +359,10 @@ def test_a_failure_in_an_episode_names_its_line_and_leaves_nothing_behind(write)
 
 
 REFUSED = {
-    "import training_package": "unneeded_modules",
+    "from training import GAIN\nadvance((GAIN * 2, 0, 0))": r"value of training\.GAIN",
+    "import training\nif training.MODE == 'walk': pass": r"value of training\.MODE",
+    "import terrain\nterrain.add(m)": "--unneeded terrain",
+    "from training.utils import *\nrotate(1)": "NameError.*Not installed: training",
     "from argparse import *\np = ArgumentParser()\np.add_argument('gait')\np.parse_args()": "gait",
     "while True: mujoco.mj_step(m, d)": "without calling its policy",
     "import io; io.FileIO('raw', 'w')": "scratch folder",
@@ -391,6 +394,27 @@ def test_the_value_of_an_unneeded_module_is_never_made_up(write):
         assert observed_speeds(script.outline)[0, 0] == 0.5
         with pytest.raises(SetupError, match=r"training\.envs\.GAIN"):
             script.ensure_duration(100)
+
+
+def test_modules_that_are_not_installed_are_passed_over_unless_the_script_has_a_fallback(
+    write, tmp_path
+):
+    (tmp_path / "training.py").write_text("import simulator.api as api\nHALF_TURN = api.pi / 2")
+    (tmp_path / "optional.py").write_text("import accelerator")
+    spec = write(
+        """
+        import importlib.util, training
+        try:
+            import optional
+            speed = 0.25
+        except ImportError:
+            speed = 0.5
+        while True: advance((speed, bool(importlib.util.find_spec("probed")), 0))
+        """
+    )
+    with Script(spec) as script:
+        assert script.survey.missing_modules == ["simulator"]
+        assert observed_speeds(script.outline)[0].tolist() == [0.5, 0, 0]
 
 
 def test_a_simulation_may_run_in_a_thread(write):

@@ -92,6 +92,8 @@ class SurveyedScript:
         folder = Path(spec.folder or ".").absolute()
         names = [spec.file, *(network.file for network in trace.networks), *trace.files_read]
         files = [folder / name for name in names if name]
+        # ONNX Runtime opens a graph's separate weights unseen.
+        files += [file.with_name(f"{file.name}.data") for file in files if file.suffix == ".onnx"]
         if trace.scene_file:
             files += _with_includes(folder / trace.scene_file)
         actor = trace.networks[-1].file

@@ -122,14 +122,18 @@ class Survey:
     uses_torch: bool
     constant_variables: dict[str, int]
     """The size of each watched variable that was read and never changed."""
+    missing_modules: list[str]
+    """The modules that the script has imported, though they are not installed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TraceRequest(Request):
-    """Asks for a `Trace`."""
+    """Asks for the hash of the script's model, and a `Trace`."""
 
     plan: Plan
     excitation: Excitation
+    known_models: frozenset[int]
+    """The hashes of the models that the trace leaves out, since meshes make a model large."""
 
 
 @dataclass(frozen=True, kw_only=True)

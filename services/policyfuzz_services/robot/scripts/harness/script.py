@@ -8,7 +8,6 @@ from typing import Any
 
 import mujoco
 import numpy as np
-import xxhash
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
@@ -188,14 +187,15 @@ class Script:
     def _run(self, excitation: Excitation, variables: dict[str, int], plan: Plan) -> Trace:
         """Returns the trace of one run under a plan."""
         request = TraceRequest(
-            seed=excitation.seed, variables=variables, plan=plan, excitation=excitation
+            seed=excitation.seed,
+            variables=variables,
+            plan=plan,
+            excitation=excitation,
+            known_models=frozenset(self._models),
         )
-        trace: Trace = self._processes.ask(request)
-        # Meshes make a model large, so traces share one unless theirs differ.
-        saved = np.zeros(mujoco.mj_sizeModel(trace.model), np.uint8)
-        mujoco.mj_saveModel(trace.model, None, saved)
-        model = self._models.setdefault(xxhash.xxh3_64_intdigest(saved.data), trace.model)
-        return replace(trace, model=model)
+        trace: Trace
+        model_hash, trace = self._processes.ask(request)
+        return replace(trace, model=self._models.setdefault(model_hash, trace.model))
 
     def _is_duration(self, way_out: LoopExit, calls: int) -> bool:
         """Whether an exit reads like a duration, and ends runs that differ at the same step."""

@@ -4,6 +4,7 @@ import builtins
 import getpass
 import io
 import itertools
+import math
 import os
 import select
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from policyfuzz_services.robot.scripts.harness.child.control import Control
+from policyfuzz_services.robot.scripts.harness.child.episode import PlannedEpisode
 from policyfuzz_services.robot.scripts.harness.child.imports import Imports, patch
 from policyfuzz_services.robot.scripts.harness.child.stand_ins import Idle
 
@@ -159,9 +161,32 @@ def _export_key_names(module: Any) -> None:
     module.__all__ = [*events, *(f"K_{key}" for key in keys)]
 
 
+class _Typist:
+    """Holds a new command back until the script's last look at its input before a policy step.
+
+    A variable changes at that step too. Typed sooner, it would stop a gait's clock between steps.
+    """
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._calls = 0
+        self._last_look = self._due = -math.inf
+        """The physics steps that had been taken at the last look, and will at the awaited one."""
+
+    def has_line(self) -> bool:
+        """Whether the script finds a line at this look."""
+        has_line, episode = self._control.command.has_typed_line(), self._control.episode
+        if not isinstance(episode, PlannedEpisode):
+            return has_line
+        if episode.calls != self._calls:
+            self._calls, self._due = episode.calls, self._last_look + episode.plan.decimation
+        self._last_look = episode.substeps
+        return has_line and episode.substeps >= self._due
+
+
 def _patch_select(control: Control) -> None:
     """Makes a wait for the standard input a sleep."""
-    real_select = select.select
+    real_select, typist = select.select, _Typist(control)
 
     def select_now(readers: Any, writers: Any, errors: Any, timeout: float | None = None) -> Any:
         if list(readers) not in ([sys.stdin], [0]) or writers:
@@ -169,6 +194,6 @@ def _patch_select(control: Control) -> None:
         if control.is_bystander():
             threading.Event().wait()
         control.clock.sleep(timeout or 0)
-        return list(readers) if control.command.has_typed_line() else [], [], []
+        return list(readers) if typist.has_line() else [], [], []
 
     patch(select, select=select_now)

@@ -1,6 +1,11 @@
 """Replaces modules that a script imports, and patches others once they have been imported."""
 
+import ast
+import dis
+import linecache
+import re
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -8,7 +13,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from policyfuzz_services.robot.scripts.harness.child.stand_ins import StandInModule, Unneeded
+from policyfuzz_services.robot.scripts.harness.child import places
+from policyfuzz_services.robot.scripts.harness.child.stand_ins import (
+    Missing,
+    StandInModule,
+    Unneeded,
+)
+
+_CATCHES_IMPORT_ERROR = re.compile(r"\b(ImportError|ModuleNotFoundError|(Base)?Exception)\b")
 
 
 def patch(owner: Any, /, **attributes: Any) -> None:
@@ -55,13 +67,17 @@ class Imports(MetaPathFinder, Loader):
             if not (own and own.origin):
                 return ModuleSpec(name, self, loader_state=self._replaced[package], is_package=True)
         is_parent = any(other.startswith(f"{name}.") for other in self._unneeded)
-        if name not in self._patches and not is_parent:
+        statements = _importing_stack()
+        if not (name in self._patches or is_parent or statements):
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None and (is_parent or name in self._optional):
             self._unneeded.add(name)
             return self.find_spec(name)
+        if spec is None and statements and not any(_has_fallback(*place) for place in statements):
+            # Scripts import their training package for a constant or two, and with it a simulator.
+            return ModuleSpec(name, self, loader_state=Missing, is_package=True)
         if spec and spec.loader and name in self._patches:
             spec.loader = _PatchingLoader(spec.loader, self._patches[name])
         return spec
@@ -90,6 +106,37 @@ class _PatchingLoader(Loader):
         self._loader.exec_module(module)
         for change in self._changes:
             change(sys.modules[module.__name__])
+
+
+def _importing_stack() -> places.Stack:
+    """Returns the user's running lines, if the innermost is the statement that is importing."""
+    frame = next(
+        frame
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if not frame.f_code.co_filename.startswith((__file__, "<frozen importlib"))
+    )
+    code = frame.f_code
+    if (
+        places.is_users(code.co_filename)
+        and code.co_code[frame.f_lasti] == dis.opmap["IMPORT_NAME"]
+    ):
+        return places.stack_of(frame)
+    return ()
+
+
+def _has_fallback(file: str, line: int) -> bool:
+    """Whether a statement around a line would catch the error of a failed import."""
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.Try):
+            caught = [handler.type or ast.Name("Exception") for handler in node.handlers]
+        elif isinstance(node, ast.With):
+            caught = [item.context_expr for item in node.items]
+        else:
+            continue
+        is_inside = node.body[0].lineno <= line <= (node.body[-1].end_lineno or line)
+        if is_inside and any(_CATCHES_IMPORT_ERROR.search(ast.unparse(c)) for c in caught):
+            return True
+    return False
 
 
 def _with_parents(name: str) -> set[str]:

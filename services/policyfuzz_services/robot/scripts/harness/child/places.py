@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from policyfuzz_services.domain.errors import describe
+from policyfuzz_services.robot.scripts.harness.child.stand_ins import missing_modules
 from policyfuzz_services.robot.scripts.harness.messages import LoopExit
 
 Stack = tuple[tuple[str, int], ...]
@@ -58,7 +59,8 @@ def explain_exception(subject: str, error: BaseException) -> str:
     # TorchScript puts the cause after a long traceback of its own.
     lines = str(error).strip().splitlines()
     text = lines[-1][:400].rstrip(".") if "TorchScript" in str(error) else describe(error)
-    return f"{subject} failed{place}: {text}."
+    missing = ", ".join(missing_modules())
+    return f"{subject} failed{place}: {text}." + (f" Not installed: {missing}." if missing else "")
 
 
 def explain_exit(error: BaseException | None, loop: LoopExit | None) -> str:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
+import xxhash
 
 from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.robot.scripts.harness.child import places
 from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.episode import Episode, PlannedEpisode
+from policyfuzz_services.robot.scripts.harness.child.stand_ins import missing_modules
 from policyfuzz_services.robot.scripts.harness.messages import (
     Survey,
     SurveyedCall,
@@ -96,6 +98,7 @@ class SurveyEpisode(Episode):
                 has_rendered=control.has_rendered,
                 uses_torch=bool(control.shortcuts),
                 constant_variables=constant,
+                missing_modules=missing_modules(),
             )
         )
 
@@ -107,6 +110,7 @@ class TracedEpisode(PlannedEpisode):
         super().__init__(control, request)
         self._excitation = request.excitation
         self._generator = np.random.default_rng(request.excitation.seed % 2**64)
+        self._known_models, self._model_hash = request.known_models, 0
         self._model: Any = None
         self._kick: Any = None
         self._at_calls: _Columns = defaultdict(list)
@@ -146,9 +150,11 @@ class TracedEpisode(PlannedEpisode):
     def _begin_step(self) -> None:
         """Records the state at a policy step, or sends the trace if there have been enough."""
         if self.calls >= self._excitation.calls:
-            self.control.finish(self._trace())
-        if self._model is None:
-            self._model = copy.copy(self.data.model)
+            self.control.finish((self._model_hash, self._trace()))
+        if not self.calls:
+            self._model_hash = _hash_model(self.data.model)
+            if self._model_hash not in self._known_models:
+                self._model = copy.copy(self.data.model)
         self.stack = places.stack_of(sys._getframe())
         _append(self._at_calls, {name: getattr(self.data, name) for name in DATA_FIELDS})
         self._substep_of_call.append(self.substeps)
@@ -207,6 +213,16 @@ class TracedEpisode(PlannedEpisode):
             substep_of_call=np.array(self._substep_of_call),
             files_read=[file for file in self.control.files.read if file not in known],
         )
+
+
+def _hash_model(model: Any) -> int:
+    """Returns a hash of a model's arrays and options, without copying them."""
+    hasher = xxhash.xxh3_64()
+    for owner in (model, model.opt):
+        for name in dir(owner):
+            if isinstance(value := getattr(owner, name), np.ndarray | int | float):
+                hasher.update(np.ravel(value).data)
+    return hasher.intdigest()
 
 
 def _append(columns: _Columns, values: Arrays) -> None:

@@ -1,9 +1,17 @@
-"""Objects that accept any use: for devices that nobody touches, and for unneeded modules."""
+"""Objects that accept any use: for devices that nobody touches, and for absent modules."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn
+
+import mujoco
+import numpy as np
+
+from policyfuzz_services.robot.scripts.harness.child.calls import is_tensor
+
+_SIMULATION_TYPES = (np.ndarray, mujoco.MjModel, mujoco.MjData, mujoco.MjSpec)
 
 
 class StandInModule(ModuleType):
@@ -60,6 +68,8 @@ class _Permissive:
     def __instancecheck__(self, _: Any) -> bool:
         return False
 
+    __subclasscheck__ = __instancecheck__
+
     def _members_of_subclasses(self) -> dict[str, Any]:
         """Returns what a class inherits if it names this stand-in as its base."""
         return {"__init__": lambda *_, **__: None}
@@ -72,33 +82,52 @@ class Unneeded(_Permissive):
         self._name = name
 
     def _child(self, name: str) -> Any:
-        return Unneeded(name)
+        return type(self)(name)
 
     def __call__(self, *args: Any, **_: Any) -> Any:
         """Returns what it decorates, or the range that it would show a progress bar for."""
         first = args[0] if args else None
         is_kept = inspect.isfunction(first) or isinstance(first, type | range)
-        return first if is_kept else Unneeded(f"{self._name}()")
+        return first if is_kept else self._child(f"{self._name}()")
 
     def __repr__(self) -> str:
-        return f"<{self._name} of unneeded_modules>"
+        return f"<a stand-in for {self._name}>"
 
-    def __or__(self, _: Any) -> Any:
-        """Allows annotations such as `Env | None`."""
+    def _result(self, *_: Any) -> Any:
+        """Returns the result of an operator, which is an error only once it is used in turn."""
         return self
 
-    __ror__ = __or__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __pow__ = _result
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __or__ = __ror__ = _result
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise RuntimeError(
-            f"the script needs the value of {self._name}, so its module must be installed, and "
-            "not be listed under unneeded_modules"
-        )
+        raise RuntimeError(f"the script needs the value of {self._name}, so install its module")
 
     __bool__ = __float__ = __index__ = __len__ = __iter__ = __array__ = __fspath__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
-    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+class Missing(Unneeded):
+    """Part of a module that is not installed, which nobody has called unneeded.
+
+    Every use by which the real module could change the simulation is an error.
+    """
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if any(map(_holds_simulation, [*args, *keywords.values()])):
+            raise RuntimeError(
+                f"{self._name} is given values that it may change, so install its module. If it "
+                "only shows or logs them, list the module under unneeded_modules, as init does "
+                f"with --unneeded {self._name.partition('.')[0]}"
+            )
+        return super().__call__(*args, **keywords)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float):
+            self._refuse()
+        return self is other
+
+    __hash__, __str__ = Unneeded.__hash__, Unneeded._refuse
 
 
 class Idle(_Permissive, int):
@@ -146,6 +175,23 @@ class Idle(_Permissive, int):
 
     def _members_of_subclasses(self) -> dict[str, Any]:
         return super()._members_of_subclasses() | {"__getattr__": lambda _, n: getattr(self, n)}
+
+
+def missing_modules() -> list[str]:
+    """Returns the imported modules that are not installed, without those inside them."""
+    names = [
+        name
+        for name, module in list(sys.modules.items())
+        if type(module) is StandInModule and module._make_attribute is Missing
+    ]
+    return [name for name in names if name.rpartition(".")[0] not in names]
+
+
+def _holds_simulation(value: Any) -> bool:
+    """Whether a value is an array or an object of MuJoCo's, or has one as an attribute."""
+    is_instance = not isinstance(value, type | ModuleType)
+    parts = [value, *(getattr(value, "__dict__", {}).values() if is_instance else ())]
+    return any(isinstance(part, _SIMULATION_TYPES) or is_tensor(part) for part in parts)
 
 
 def _exception(name: str) -> type | None:
