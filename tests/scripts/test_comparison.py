@@ -242,7 +242,9 @@ def test_the_joint_and_the_body_that_differ_are_named(declared, recording):
     model.geom("floor").friction[0] = 0.3
     heavier = replace(traced, traces=[replace(trace, model=model) for trace in traced.traces])
     robot = declared("playground", keys(kp={".*": 35, "RL_calf_joint": 30}, kd=0))
-    assert [(f["names"], f["file"], f["script"]) for f in facts(robot.compare(heavier))] == [
+    # The trace's states are still those of the lighter robot, which is a difference without names.
+    named = [f for f in facts(robot.compare(heavier)) if f["names"]]
+    assert [(f["names"], f["file"], f["script"]) for f in named] == [
         (["RL_calf_joint"], "30", "35"),
         (["trunk"], "5.204", "7.204"),
         (["the floor"], "[0.6, 0.005, 0.0001]", "[0.3, 0.005, 0.0001]"),

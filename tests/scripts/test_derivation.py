@@ -50,8 +50,8 @@ PLAIN_MOTORS = (
 )
 
 
-def write_policy(file, size):
-    weights = np.random.default_rng(0).normal(0, 0.05 / size**0.5, (size, 12)).astype(np.float32)
+def write_policy(file, size, seed=0):
+    weights = np.random.default_rng(seed).normal(0, 0.05 / size**0.5, (size, 12)).astype(np.float32)
     graph = helper.make_graph(
         [helper.make_node("MatMul", ["obs", "weights"], ["action"])],
         "policy",
@@ -181,6 +181,92 @@ def test_what_a_calm_run_hides_fails_the_proof(init, lines, word):
 def test_a_safety_stop_that_ends_the_script_is_left_unconfirmed(init):
     result, file = init(act="target = home + 0.5 * action\n    if gravity[2] > -0.97: break")
     assert (result.adapter, list(file["unconfirmed"])) == ("declared", ["endings"])
+
+
+@pytest.mark.slow
+def test_a_clock_that_a_typed_command_stops_is_found_to_pause(init):
+    result, file = init(
+        size=7,
+        command="stdin",
+        setup="import select; clock, cmd = 0.0, np.zeros(3)\n"
+        "def listen():\n"
+        "    if select.select([sys.stdin], [], [], 0)[0]: cmd[:] = np.float64(input().split())",
+        observe="listen(); obs = np.r_[gravity, cmd, np.sin(2 * np.pi * clock) * cmd.any()]",
+        substep="d.ctrl[:] = target; clock += 0.008 * cmd.any(); listen()",
+    )
+    assert result.adapter == "declared"
+    clock = {"period": "0.5s", "order": ["sin"], "zero_below": 0, "pauses": True}
+    assert file["env"]["robot"]["observation"][-1] == {"term": "phase", **clock}
+
+
+@pytest.mark.slow
+def test_a_script_that_changes_some_time_after_a_stop_is_kept(init):
+    result, _ = init(
+        setup="has_walked, rested = False, 0",
+        act="has_walked |= cmd.any(); rested = 0 if cmd.any() else rested + has_walked; "
+        "target = home + 0.5 * action * (rested < 50)",
+    )
+    assert result.adapter == "script"
+
+
+@pytest.mark.slow
+def test_an_action_that_is_added_to_a_motion_is_derived(init, tmp_path):
+    angles = np.tile([0.1, 0.9, -1.8, -0.1, 0.9, -1.8], 2)
+    angles = angles + 0.05 * np.sin(np.arange(100)[:, None] * np.linspace(0.05, 0.2, 12))
+    motion = np.hstack([np.tile([0, 0, 0.278, 0, 0, 0, 1], (100, 1)), angles])
+    np.savetxt(tmp_path / "motion.csv", motion, delimiter=",")
+    result, file = init(
+        size=27,
+        command=(),
+        setup="frames = iter(np.loadtxt(open('motion.csv'), delimiter=',')[:, 7:])",
+        observe="frame = next(frames); obs = np.r_[gravity, frame, d.qpos[7:] - home]",
+        act="target = frame + 0.25 * action",
+    )
+    robot = file["env"]["robot"]
+    assert (result.adapter, robot["motion"]["fps"]) == ("declared", 50)
+    assert (robot["actions"], robot["action_scale"]) == ([{"term": "residual"}], 0.25)
+
+
+@pytest.mark.slow
+def test_meshes_that_a_script_reads_from_other_folders_become_assets(
+    write_script, robots, tmp_path
+):
+    write_script()
+    meshes = {"base": tmp_path / "a/base.obj", "tip": tmp_path / "b/tip.obj"}
+    for file in meshes.values():
+        file.parent.mkdir()
+        file.write_text("v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n")
+    (tmp_path / "scene.xml").write_text(
+        f'''<mujoco><include file="{robots / "playground_go1/scene.xml"}"/>
+        <asset><mesh file="gone/base.obj"/><mesh file="gone/tip.obj"/></asset><worldbody>
+        <geom type="mesh" mesh="base" pos="9 0 0" contype="1"/>
+        <geom type="mesh" mesh="tip" pos="0 9 0" contype="1"/></worldbody></mujoco>'''
+    )
+    read = "{f.name: f.read_bytes() for f in sorted(__import__('pathlib').Path().glob('?/*.obj'))}"
+    script = tmp_path / "sim.py"
+    script.write_text(script.read_text().replace("sys.argv[1]", f"'scene.xml', {read}"))
+    assert policyfuzz.init(script, command="cmd", trust_code=True).adapter == "declared"
+    assert YAML(typ="safe").load(tmp_path / "campaign.yaml")["env"]["robot"]["assets"] == ["b", "a"]
+
+
+@pytest.mark.slow
+def test_against_names_what_a_script_does_late_or_beside_its_torques(write_script, tmp_path):
+    write_policy(tmp_path / "standing.onnx", 18, seed=1)
+    args = write_script(
+        setup="m.jnt_axis[1] *= -1; walking = policy\n"
+        "standing = onnxruntime.InferenceSession('standing.onnx')",
+        observe="obs = np.r_[gravity, cmd * (1 + (d.time > 7)), d.qpos[7:] - home]; "
+        "policy = walking if cmd.any() else standing",
+        substep="d.ctrl[:] = target; d.xfrc_applied[1, 2] = 20",
+    )
+    keys = {"scene": args[0], "decimation": 5, "action_scale": 0.5, "start": {"keyframe": "home"}}
+    keys |= {"observation": ["gravity", "command", "joint_positions"]}
+    env = {"name": "robot", "horizon": "8s", "robot": keys}
+    findings = policyfuzz.check(
+        env=env, agent="policy.onnx", against="sim.py", args=args, command="cmd", trust_code=True
+    )
+    named = [f.notice.facts["key"].removeprefix("env.") for f in findings if not f.passed]
+    assert named == ["robot.observation[1]", "disturbances", "robot.scene", "agent"]
 
 
 def test_a_script_runs_only_when_it_is_trusted(tmp_path):

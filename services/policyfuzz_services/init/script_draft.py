@@ -75,7 +75,12 @@ def script_draft(
     problem = None
     with Script(spec) as script:
         is_obeyed = check_command(script)
-        derivation = Derivation(script=script, progress=progress, remarks=remarks)
+        if missing := script.survey.missing_modules:
+            remarks.append(
+                f"The script ran without these modules, which are not installed: "
+                f"{', '.join(missing)}."
+            )
+        derivation = Derivation(script=script, progress=progress, remarks=list(remarks))
         try:
             derivation.fit_controls()
             if not keep_script:
@@ -85,14 +90,14 @@ def script_draft(
         except SetupError as error:
             problem = error
     if problem or keep_script:
-        return _kept_draft(derivation, is_obeyed, None if keep_script else problem, loader)
+        return _kept_draft(derivation, is_obeyed, None if keep_script else problem, remarks, loader)
     progress("the proof")
     with ExitStack() as unless_proved:
         files = [_as_file(policy, out, derivation, unless_proved) for policy in policies]
         try:
             draft = _declared_draft(derivation, is_obeyed, files, runs, loader)
         except (SetupError, EpisodeError) as error:
-            return _kept_draft(derivation, is_obeyed, error, loader)
+            return _kept_draft(derivation, is_obeyed, error, remarks, loader)
         unless_proved.pop_all()
         return draft
 
@@ -197,6 +202,7 @@ def _kept_draft(
     derivation: Derivation,
     is_obeyed: Sequence[bool],
     problem: Exception | None,
+    remarks: Sequence[str],
     loader: RobotLoader,
 ) -> ScriptDraft:
     """Drafts a file that runs the script itself, with the keys by which it is judged."""
@@ -207,7 +213,7 @@ def _kept_draft(
         draft.reason = str(problem)
         draft.unexplained = problem.columns if isinstance(problem, NotDerivedError) else []
         draft.remarks.append(f"The script itself runs, since no adapter was proved. {problem}")
-    draft.remarks += [remark for remark in derivation.remarks if "--command" in remark]
+    draft.remarks += remarks
     robot: dict[str, Any] = {key: v for key, v in derivation.robot.items() if key in ROBOT_KEYS}
     if robot := robot | _command_keys(derivation, is_obeyed, draft):
         draft.env["robot"] = robot

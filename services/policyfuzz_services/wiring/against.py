@@ -36,7 +36,7 @@ def check_against(
     progress("the file")
     declared = DeclaredRobot(setup)
     if isinstance(against, ScriptSpec):
-        recording = record_script(against, declared.spec, progress)
+        recording = record_script(against, declared.spec, progress, declared.robot.horizon)
     else:
         recording = record_log(against, declared.robot.robot)
     progress("the differences")
@@ -86,8 +86,11 @@ class DeclaredRobot:
     def _build(self, spec: RobotSpec) -> RobotSetup:
         """Sets a robot up on the file's scene and motion."""
         motion = self._files[spec.motion.stored] if spec.motion and spec.motion.stored else None
-        scene, env = self._files[str(spec.stored_scene)], EnvironmentSpec(name=ROBOT, robot=spec)
-        return RobotSetup(env, spec, scene, motion, self._code)
+        stated = self._setup.stated.env
+        env = EnvironmentSpec(
+            name=ROBOT, robot=spec, horizon=stated.horizon, horizon_seconds=stated.horizon_seconds
+        )
+        return RobotSetup(env, spec, self._files[str(spec.stored_scene)], motion, self._code)
 
     @property
     def _code(self) -> CodeAccess:

@@ -16,7 +16,7 @@ Act = Callable[[Spaces, Arrays], Array]
 """A function that runs the agent through one episode's inputs, and returns its actions."""
 # Another library rounds otherwise, and a robot's computer may work in half precision.
 _SCRIPT_SHARE, _LOG_SHARE = 2e-4, 5e-3
-_MOST_STEPS = 400
+_MOST_LOG_STEPS = 400
 
 
 def agent_difference(
@@ -29,7 +29,7 @@ def agent_difference(
     recording, replay = observations.table.recording, observations.table.samples.replays[0]
     trace, stretches = replay.trace, observations.stretches
     own = replay.inputs() if observations.layouts.keys() - stretches.keys() else {}
-    count = min(len(trace.actions), _MOST_STEPS)
+    count = min(len(trace.actions), _MOST_LOG_STEPS) if recording.is_log else len(trace.actions)
 
     def inputs(recorded: Trace, first: int = 0) -> Arrays:
         """Returns the policy's inputs from the step `first` on, in the shapes that it is given."""

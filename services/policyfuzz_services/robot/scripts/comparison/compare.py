@@ -81,8 +81,9 @@ def _compare_parts(
     yield "observation", f"{width} values agree in {steps:,} steps", of_inputs
     if not recording.is_log:
         integrator = stepping.integrator_difference(controls.stated, trace)
+        force = stepping.force_difference(observations.table.samples.replays[0])
         model = [
-            *filter(None, [integrator]),
+            *filter(None, [integrator, force]),
             *model_differences(controls.stated.robot.model, trace.model),
         ]
         yield "model", "bodies, joints, contacts and options agree", list(model)

@@ -120,7 +120,8 @@ class ControlComparison:
         own, recording = self.stated, self._recording
         if recording.is_log:
             return self._build(fit_logged_controls(own, recording))
-        fit = ControlFit(recording.traces, own.scene.model)
+        has_motion = bool(own.spec.motion and not own.spec.motion.duration)
+        fit = ControlFit(recording.traces, own.scene.model, allows_residual=has_motion)
         keys = {
             key: value for key, value in own.spec.model_dump().items() if key not in _CONTROL_KEYS
         }

@@ -1,6 +1,6 @@
 """Compares the MuJoCo model of a campaign file with that of a script, part by part."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import mujoco
@@ -8,6 +8,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.physics.mujoco_contacts import can_collide
+from policyfuzz_services.robot.rotations import rotation_matrices
 from policyfuzz_services.robot.scripts.comparison.differences import (
     Difference,
     format_names,
@@ -41,7 +42,15 @@ _DOF_FIELDS = {
     "dof_damping": ("passive damping", "joint_damping"),
     "dof_frictionloss": ("dry friction", "joint_friction"),
 }
+_JOINT_FIELDS = {
+    "jnt_axis": ("axis", _SCENE),
+    "jnt_pos": ("anchor", _SCENE),
+    "jnt_stiffness": ("stiffness", _SCENE),
+    "jnt_solref": ("limit's solref", _SCENE),
+    "jnt_solimp": ("limit's solimp", _SCENE),
+}
 _GEOM_FIELDS = {
+    "geom_type": ("kind of shape", _SCENE),
     "geom_friction": ("friction", _CONTACTS),
     "geom_priority": ("contact priority", _CONTACTS),
     "geom_condim": ("condim", _CONTACTS),
@@ -52,10 +61,19 @@ _GEOM_FIELDS = {
     "geom_margin": ("contact margin", _SCENE),
     "geom_size": ("size", _SCENE),
     "geom_pos": ("position", _SCENE),
+    "geom_quat": ("orientation", _SCENE),
+}
+_WHOLE_FIELDS = {
+    "pair_friction": "contact pairs",
+    "eq_data": "equality constraints",
+    "tendon_stiffness": "tendons' stiffnesses",
+    "hfield_size": "height fields' sizes",
+    "hfield_data": "height fields' heights",
 }
 # A robot's model sets these for its own speed or safety, and they change no trajectory.
 _OWN_FLAGS = ("AUTORESET", "ISLAND", "SLEEP", "ENERGY", "FWDINV")
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-7
+_MOST_NUMBERS = 33
 
 
 def skeleton_difference(own: Any, theirs: Any) -> Difference | None:
@@ -82,8 +100,11 @@ def model_differences(own: Any, theirs: Any) -> Iterator[Difference]:
         own, theirs, _DOF_FIELDS, [names[joint] for joint in own.dof_jntid], dofs, dofs
     )
     yield from _value_difference("range", _SCENE, names, _joint_ranges(own), _joint_ranges(theirs))
+    hinges = np.flatnonzero(own.jnt_type >= mujoco.mjtJoint.mjJNT_SLIDE.value)
+    hinge_names, places = [names[joint] for joint in hinges], own.jnt_qposadr[hinges]
+    yield from _field_differences(own, theirs, _JOINT_FIELDS, hinge_names, hinges, hinges)
     yield from _value_difference(
-        "stiffness", _SCENE, names, own.jnt_stiffness, theirs.jnt_stiffness
+        "reference angle", _SCENE, hinge_names, own.qpos0[places], theirs.qpos0[places]
     )
     bodies = [_moving_bodies(model) for model in (own, theirs)]
     if unmatched := _unmatched("bodies", *bodies):
@@ -94,18 +115,27 @@ def model_differences(own: Any, theirs: Any) -> Iterator[Difference]:
     # The pose of a free body in its scene is only a start.
     is_attached = own.body_dofnum[ids[0]] < 6
     attached = [name for name, is_so in zip(bodies[0], is_attached, strict=True) if is_so]
-    places = {"body_pos": ("position", _SCENE), "body_quat": ("orientation", _SCENE)}
-    yield from _field_differences(own, theirs, places, attached, *(i[is_attached] for i in ids))
+    poses = {"body_pos": ("position", _SCENE), "body_quat": ("orientation", _SCENE)}
+    yield from _field_differences(own, theirs, poses, attached, *(i[is_attached] for i in ids))
     geoms = [_colliding_geoms(model) for model in (own, theirs)]
     if unmatched := _unmatched("geoms that collide", *geoms):
         yield unmatched
     shared = [name for name in geoms[0] if name in geoms[1]]
     ids = [np.array([found[name] for name in shared], int) for found in geoms]
     yield from _field_differences(own, theirs, _GEOM_FIELDS, shared, *ids)
-    for field, noun in (("pair_friction", "contact pairs"), ("eq_data", "equality constraints")):
+    if unmatched := _unmatched(
+        "pairs of bodies that never collide", *map(_exclusions, (own, theirs))
+    ):
+        yield unmatched
+    for field, noun in _WHOLE_FIELDS.items():
         values = [getattr(model, field) for model in (own, theirs)]
         if values[0].shape != values[1].shape or not _are_close(*values).all():
-            texts = [f"{len(rows)} with {format_numbers(rows)}" for rows in values]
+            texts = [
+                f"{len(rows)} with {format_numbers(rows.ravel()[:_MOST_NUMBERS])}"
+                if len(rows)
+                else "none"
+                for rows in values
+            ]
             yield _difference(f"the {noun}", _SCENE, texts)
 
 
@@ -143,9 +173,13 @@ def _field_differences(
     for field, (noun, key) in fields.items():
         values = getattr(own, field)[own_ids], getattr(theirs, field)[their_ids]
         if field == "body_inertia":
+            values = _inertia_matrices(own)[own_ids], _inertia_matrices(theirs)[their_ids]
             # A body that is made heavier gets more inertia with it, which is no second mistake.
             has_same_mass = _are_close(own.body_mass[own_ids], theirs.body_mass[their_ids])
             values = values[0], np.where(has_same_mass[:, None], values[1], values[0])
+        elif field.endswith("_quat"):
+            # A quaternion and its negative are the same turn.
+            values = values[0], values[1] * np.copysign(1, (values[0] * values[1]).sum(1))[:, None]
         elif field == "geom_size":
             # A plane is endless, and its size only says how it is drawn.
             is_plane = own.geom_type[own_ids] == mujoco.mjtGeom.mjGEOM_PLANE.value
@@ -167,7 +201,7 @@ def _value_difference(
         yield _difference(f"the {noun} of {format_names(differing)}", key, texts, differing)
 
 
-def _unmatched(noun: str, own: dict[str, int], theirs: dict[str, int]) -> Difference | None:
+def _unmatched(noun: str, own: Collection[str], theirs: Collection[str]) -> Difference | None:
     """Returns a difference if one model has parts of this kind that the other lacks."""
     only = [[n for n in one if n not in other] for one, other in ((own, theirs), (theirs, own))]
     if not any(only):
@@ -191,6 +225,19 @@ def _joint_names(model: Any) -> list[str]:
 def _joint_ranges(model: Any) -> Array:
     """Returns each joint's range, which is endless if it has no limit."""
     return np.where(model.jnt_limited[:, None], model.jnt_range, [-np.inf, np.inf])
+
+
+def _inertia_matrices(model: Any) -> Array:
+    """Returns each body's inertia in its own frame, as the six numbers of MJCF's `fullinertia`."""
+    axes = rotation_matrices(model.body_iquat)
+    matrices = axes * model.body_inertia[:, None] @ axes.transpose(0, 2, 1)
+    return np.asarray(matrices[:, [0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]])
+
+
+def _exclusions(model: Any) -> list[str]:
+    """Returns the names of the pairs of bodies whose contacts a model excludes."""
+    pairs = (divmod(signature, 1 << 16) for signature in model.exclude_signature.tolist())
+    return ["/".join(sorted(model.body(body).name for body in pair)) for pair in pairs]
 
 
 def _moving_bodies(model: Any) -> dict[str, int]:

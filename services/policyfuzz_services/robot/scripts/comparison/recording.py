@@ -22,7 +22,7 @@ _COMMANDS = (
     *((0.4, 0.0, 0.0), (0.6, 0.2, -0.3), (0.2, -0.3, 0.5), (0.0, 0.0, 0.0), (-0.4, 0.1, 0.2)),
     *((0.03, 0.0, 0.0), (0.0, 0.07, 0.0), (0.0, 0.0, -0.15), (0.3, 0.3, -0.5), (0.5, -0.1, 0.4)),
 )
-_STEPS_PER_COMMAND = 20
+_STEPS_PER_COMMAND, _LAST_STEPS_PER_COMMAND, _MOST_STEPS = 20, 5, 3_000
 _KICKS = {10: (0.3, 0.3, 0.0), 30: (-0.5, -0.4, 0.0), 50: (0.4, 0.8, 0.0)}
 
 
@@ -57,10 +57,13 @@ class Recording:
         return self.source == "log"
 
 
-def record_script(spec: ScriptSpec, robot: RobotSpec, progress: Callable[[str], None]) -> Recording:
+def record_script(
+    spec: ScriptSpec, robot: RobotSpec, progress: Callable[[str], None], horizon: int = 0
+) -> Recording:
     """Traces a script under commands, kicks and odd actions, so that all it computes varies.
 
     The commands fill the ranges of `robot`. Their variable is searched for if `spec` names none.
+    One run lasts for `horizon` steps or more.
     """
     # A script may have a command that the file has forgotten.
     has_speeds = robot.task_name == "locomotion" or has_speed_commands(robot)
@@ -75,7 +78,8 @@ def record_script(spec: ScriptSpec, robot: RobotSpec, progress: Callable[[str], 
         if is_stated:
             check_command(script)
         ordinary = [
-            run.trace for run in trace_runs(script, _ordinary_runs(robot, bool(spec.command)))
+            run.trace
+            for run in trace_runs(script, _ordinary_runs(robot, bool(spec.command), horizon))
         ]
         if not ordinary:
             raise SetupError(f"{script.name} stops within its first few policy steps.")
@@ -98,7 +102,7 @@ def other_commands(trace: Trace, is_unknown: bool) -> Trace:
     return replace(trace, commands=commands)
 
 
-def _ordinary_runs(robot: RobotSpec, has_command: bool) -> list[Excitation]:
+def _ordinary_runs(robot: RobotSpec, has_command: bool, horizon: int) -> list[Excitation]:
     """Returns a calm run with many commands, and a short one with kicks and noisy actions."""
     speeds = np.array(_COMMANDS)
     extremes = np.array([speeds.min(axis=0), speeds.max(axis=0)])
@@ -110,8 +114,14 @@ def _ordinary_runs(robot: RobotSpec, has_command: bool) -> list[Excitation]:
     speeds = speeds.clip(np.minimum(extremes[0], 0), np.maximum(extremes[1], 0))
     calm = {_STEPS_PER_COMMAND * place: as_speeds(row) for place, row in enumerate(speeds)}
     stirred = calm | {step: as_speeds(row) for step, row in zip((8, 14), extremes, strict=True)}
+    # The agent is compared on the last steps, which must show a script's policy for each command.
+    last = max(_STEPS_PER_COMMAND * len(speeds), min(horizon, _MOST_STEPS))
+    for place, row in enumerate(speeds):
+        calm[last + _LAST_STEPS_PER_COMMAND * place] = as_speeds(row)
     return [
-        Excitation(calls=_STEPS_PER_COMMAND * len(speeds), commands=calm if has_command else {}),
+        Excitation(
+            calls=last + _LAST_STEPS_PER_COMMAND * len(speeds), commands=calm if has_command else {}
+        ),
         Excitation(
             calls=70,
             seed=1,

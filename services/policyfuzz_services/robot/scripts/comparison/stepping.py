@@ -15,7 +15,8 @@ from policyfuzz_services.robot.scripts.comparison.differences import (
     joint_difference,
 )
 from policyfuzz_services.robot.scripts.comparison.recording import Recording
-from policyfuzz_services.robot.scripts.replay import new_batch, steps_of_substeps
+from policyfuzz_services.robot.scripts.derivation.proof import first_unexplained_move
+from policyfuzz_services.robot.scripts.replay import Replay, new_batch, steps_of_substeps
 from policyfuzz_services.robot.scripts.trace import Trace
 from policyfuzz_services.robot.setup import RobotSetup
 
@@ -87,6 +88,18 @@ def integrator_difference(setup: RobotSetup, trace: Trace) -> Difference | None:
         if is_explicit
         else theirs,
         is_harmless=own == theirs,
+    )
+
+
+def force_difference(replay: Replay) -> Difference | None:
+    """Returns the difference of a script that acts on its robot by more than torques."""
+    if (step := first_unexplained_move(replay)) is None:
+        return None
+    return Difference(
+        subject=f"what moves the robot after {step * replay.setup.robot.step_seconds:.3g} s",
+        key="env.disturbances",
+        file="its motors",
+        script="also a force such as an elastic band's, a reset or a change of the model",
     )
 
 

@@ -38,6 +38,8 @@ class _Drive:
     max_change: float | None = None
     low: float = -UNBOUNDED
     high: float = UNBOUNDED
+    reference: Array | float = 0.0
+    """The angle to which a `residual` term adds the scaled action in each step."""
 
 
 def fit_controls(traces: Sequence[Trace]) -> dict[str, Any]:
@@ -48,10 +50,18 @@ def fit_controls(traces: Sequence[Trace]) -> dict[str, Any]:
 class ControlFit:
     """The control law of a script. One that no keys can express raises `NotDerivedError`."""
 
-    def __init__(self, traces: Sequence[Trace], scene: Any, clips_actions: bool = True) -> None:
+    def __init__(
+        self,
+        traces: Sequence[Trace],
+        scene: Any,
+        *,
+        clips_actions: bool = True,
+        allows_residual: bool = False,
+    ) -> None:
         """Fits the law. `scene` is the model as its file has it.
 
         Without `clips_actions` a clip is put on the targets, so the last action is seen unclipped.
+        With `allows_residual`, actions may be added to angles that change with time, as a motion's.
         """
         self._model, self._scene = traces[0].model, scene
         traces = [_while_upright(trace) for trace in traces]
@@ -59,10 +69,21 @@ class ControlFit:
         self._actions = np.concatenate([trace.actions for trace in traces]).astype(np.float64)
         self._qpos = np.concatenate([trace.at_calls["qpos"] for trace in traces])
         self._first_qpos = traces[0].before_substeps["qpos"][0]
-        self._is_first = np.concatenate([np.arange(len(t.actions)) == 0 for t in traces])
+        self._steps = np.concatenate([np.arange(len(trace.actions)) for trace in traces])
+        self._is_first = self._steps == 0
         servos = self.servos.servos
         self._held = [s for s in servos if agree(s.targets, np.nanmedian(s.targets)).mean() > 0.9]
-        self._drives = self._in_order([self._fit(s) for s in servos if s not in self._held])
+        driven = [servo for servo in servos if servo not in self._held]
+        self.is_residual = False
+        """Whether the actions are added to angles that change with time."""
+        try:
+            drives = list(map(self._fit, driven))
+        except NotDerivedError:
+            drives = list(filter(None, map(self._fit_residual, driven))) if allows_residual else []
+            if len(drives) < len(driven):
+                raise
+            self.is_residual = True
+        self._drives = self._in_order(drives)
         self.action_clip = self._find_action_clip() if clips_actions else None
         for drive in self._drives:
             self._find_bounds(drive)
@@ -135,11 +156,32 @@ class ControlFit:
             raise problem
         return drive
 
+    def _fit_residual(self, servo: Servo) -> _Drive | None:
+        """Returns the drive that adds an element of the action to an angle that all runs share.
+
+        That angle drops out of the differences between each step and the same one of another run.
+        """
+        rows = np.arange(len(self._steps))
+        twins = self._steps.argmax() - self._steps.max() + self._steps
+        actions, targets = (v - v[twins] for v in (self._actions, servo.targets))
+        sizes, is_usable = np.abs(actions).max(axis=1), np.isfinite(targets) & (twins != rows)
+        if is_usable.sum() < _FEWEST_ROWS + actions.shape[1]:
+            return None
+        # The smaller differences are within any clip.
+        rows = rows[is_usable & (sizes <= np.quantile(sizes[is_usable], 0.7))]
+        weights, kept = robust_fit(actions[rows], targets[rows])
+        column, rows = int(np.abs(weights).argmax()), rows[kept]
+        scale = fit_line(actions[rows, column], targets[rows])[0]
+        if not (servo.kp and scale and agree(scale * actions[rows, column], targets[rows]).all()):
+            return None
+        reference = (servo.targets - scale * self._actions[:, column])[twins]
+        return _Drive(servo=servo, column=column, term="residual", scale=scale, reference=reference)
+
     def _added_to(self, drive: _Drive) -> Array | float:
         """Returns the angles to which a drive's term adds the scaled action."""
         if drive.term == "relative":
             return self._qpos[:, self._model.jnt_qposadr[drive.servo.joint]]
-        return self._previous(drive.servo) if drive.term == "incremental" else 0.0
+        return self._previous(drive.servo) if drive.term == "incremental" else drive.reference
 
     def _kept(self, drive: _Drive) -> Array | float:
         """Returns what a drive's filter keeps of the previous target."""

@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.errors import SetupError
@@ -27,9 +25,8 @@ from policyfuzz_services.robot.scripts.derivation.networks import Wiring
 from policyfuzz_services.robot.scripts.derivation.sources import Samples
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.harness.script import Script
-from policyfuzz_services.robot.scripts.harness.variables import STDIN
 from policyfuzz_services.robot.scripts.replay import Replay, load_setup, new_batch
-from policyfuzz_services.robot.scripts.trace import Excitation, Trace
+from policyfuzz_services.robot.scripts.trace import Excitation
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.tasks.tracking.motion_files import TIME_INPUT, lacks_rate
@@ -76,19 +73,20 @@ class Derivation(Assumptions):
         if not self._runs:
             raise NotDerivedError("The script stops as soon as its actions are disturbed.")
         self._first = first = self._runs[0].trace
-        self._scene = _load_scene(first)
+        self._scene, self._scene_keys = scene_keys.load_scene(first)
         self._control_traces = [run.trace for run in self._runs]
-        self._controls = ControlFit(self._control_traces, self._scene or first.model)
-        self.robot = self._controls.keys()
+        self._controls = self._fit_controls(clips_actions=True)
+        # A residual term means nothing without its motion, which only the observation shows.
+        self.robot = {} if self._controls.is_residual else self._controls.keys()
 
     def fit_observation(self) -> None:
         """Finds the keys of the scene, the task, the observation and the start."""
         first = self._first
-        if not (self._scene and first.scene_file):
+        if not self._scene:
             raise NotDerivedError("The script builds its model in Python, and not from one file.")
         in_python = self._controls.servos.runs_in_python
         self._physics = {
-            "scene": Path(first.scene_file),
+            **self._scene_keys,
             **scene_keys.timing_keys(self._control_traces),
             **scene_keys.changed_model_keys(first.model, self._scene, in_python),
         }
@@ -117,11 +115,6 @@ class Derivation(Assumptions):
     def fresh_runs(self) -> list[Run]:
         """Returns runs with other commands and disturbances than those that were fitted."""
         self.progress("fresh runs for the proof")
-        if self._is_typed:
-            self.remarks.append(
-                "A typed command arrives between two steps, so no run went from rest to moving. "
-                "If the script's gait clock stops at rest, give the term `phase` pauses: true."
-            )
         thresholds = sorted({0.07, *self._thresholds})
         runs = self._stir(_PROOF_SEED, _PROVED_SECONDS, thresholds)
         return runs + trace_runs(self.script, excitations.control_runs(_PROOF_SEED))
@@ -149,23 +142,25 @@ class Derivation(Assumptions):
         actor = self._first.networks[-1]
         return actor.kind == "onnx" and TIME_INPUT in actor.inputs and bool(actor.file)
 
-    @property
-    def _is_typed(self) -> bool:
-        """Whether the command is typed, so that it may stop a clock between two policy steps."""
-        return list(self.script.spec.command) == [STDIN]
+    def _fit_controls(self, clips_actions: bool) -> ControlFit:
+        """Returns the control law of the runs with noisy and with very large actions."""
+        traces, scene = self._control_traces, self._scene or self._first.model
+        return ControlFit(traces, scene, clips_actions=clips_actions, allows_residual=True)
 
     def _stir(self, seed: int, seconds: float, thresholds: Sequence[float]) -> list[Run]:
         """Traces runs with commands, kicks and late times."""
         step_seconds = self._physics["timestep"] * self._physics["decimation"]
         passed = thresholds if self.script.spec.command else None
-        runs = excitations.stirring_runs(seed, step_seconds, seconds, passed)
-        if self._is_typed:
-            runs = list(map(excitations.without_stops, runs))
-        return trace_runs(self.script, runs)
+        return trace_runs(
+            self.script, excitations.stirring_runs(seed, step_seconds, seconds, passed)
+        )
 
     def _load(self, keys: Keys) -> RobotSetup:
         """Sets a robot up from keys that may have no observation yet."""
-        keys = keys | {"scene": str(keys["scene"])}
+        keys = keys | {
+            "scene": str(keys["scene"]),
+            "assets": list(map(str, keys.get("assets", ()))),
+        }
         if "file" in keys.get("motion", {}):
             keys["motion"] = keys["motion"] | {"file": str(keys["motion"]["file"])}
         actor = self._first.networks[-1].file
@@ -175,7 +170,7 @@ class Derivation(Assumptions):
         """Yields the keys of each task that the script may have, the likeliest first."""
         model = self._first.model
         driven = np.array([model.joint(name).id for name in controls["joints"]])
-        if not Base(model, driven).can_fall:
+        if not (Base(model, driven).can_fall or self._controls.is_residual):
             yield {"task": "manipulation"}
             return
         files = [Path(f) for f in self._first.files_read if f.lower().endswith((".npz", ".csv"))]
@@ -193,6 +188,8 @@ class Derivation(Assumptions):
                 continue
             yield keys
             yield from (keys | {"motion": motion | {"anchor": b}} for b in robot.trunk_bodies())
+        if self._controls.is_residual:
+            return
         if not self.script.spec.command and (steps := self._ramp_steps()):
             yield {"task": "tracking", "motion": {"duration": f"{steps / rate:.7g}s"}}
         yield {}
@@ -213,12 +210,17 @@ class Derivation(Assumptions):
         """Returns the explanation that leaves the fewest columns open."""
         fits, tried = [self._controls], []
         if self._controls.action_clip:
-            fits.append(ControlFit(self._control_traces, self._scene, clips_actions=False))
+            fits.append(self._fit_controls(clips_actions=False))
         for task in self._tasks(self._controls.keys()):
             for controls in fits:
                 tried.append(self._explain(task, controls))
                 if not tried[-1].unexplained:
                     return tried[-1]
+        if not tried:
+            raise NotDerivedError(
+                "The script adds its action to angles that change with time, and reads no motion "
+                "that could hold them."
+            )
         return min(tried, key=lambda explanation: explanation.unexplained)
 
     def _explain(self, task: Keys, controls: ControlFit) -> _Explanation:
@@ -315,14 +317,3 @@ class Derivation(Assumptions):
             for run in self._runs
             for name, weight in (("qpos", 1), ("qvel", _START_SECONDS))
         )
-
-
-def _load_scene(trace: Trace) -> Any:
-    """Returns a script's model as its file has it; None if the file alone gives no such model."""
-    try:
-        scene = trace.scene_file and mujoco.MjModel.from_xml_path(trace.scene_file)
-    except ValueError:
-        return None
-    sizes = ("nq", "nu", "nbody", "ngeom", "nsensor")
-    is_alike = scene and all(getattr(scene, size) == getattr(trace.model, size) for size in sizes)
-    return scene if is_alike else None

@@ -52,8 +52,8 @@ def stirring_runs(
 ) -> list[Excitation]:
     """Returns runs that reach late times, a fall in any direction, and every size of command.
 
-    The first is calm, and lasts `seconds`. Commands pass closely by each of the `thresholds`,
-    which are None for a script without a command.
+    The first is calm, stops and sets off again, and lasts `seconds`. Commands pass closely by each
+    of the `thresholds`, which are None for a script without a command.
     """
     rng = np.random.default_rng(seed)
 
@@ -67,7 +67,9 @@ def stirring_runs(
         return {place: _vector(rng.uniform(-1, 1, 3) * _MODEST_COMMAND) for place in places}
 
     long = steps(seconds)
-    runs = [Excitation(calls=long, commands=modest_commands(long, steps(2)))]
+    # A script may end its stride, or restart its clock, some time after the robot is told to stop.
+    stops = dict.fromkeys(range(steps(2), long, 5 * steps(2)), (0.0, 0.0, 0.0))
+    runs = [Excitation(calls=long, commands=modest_commands(long, steps(2)) | stops)]
     for turn, speed in enumerate(_TOPPLING_SPEEDS):
         angle = 2.4 * turn + rng.uniform(0, 1)
         kick = _vector(speed * np.array([np.cos(angle), np.sin(angle), 0]))
@@ -82,14 +84,6 @@ def stirring_runs(
         runs.append(Excitation(calls=steps(7), commands={0: (0.3, 0, 0.8 * (-1) ** seed)}))
         runs += _command_ladders(rng, thresholds)
     return [replace(run, seed=100 * seed + 50 + index) for index, run in enumerate(runs)]
-
-
-def without_stops(run: Excitation) -> Excitation:
-    """Returns a run whose command is 0 either all the time or never."""
-    moving = [command for command in run.commands.values() if any(command)]
-    if len(run.commands) == 2 and len(moving) == 1:
-        return replace(run, commands={0: (0, 0, 0)})
-    return replace(run, commands={k: c if any(c) else moving[0] for k, c in run.commands.items()})
 
 
 def trace_runs(script: Script, excitations: Iterable[Excitation]) -> list[Run]:

@@ -1,7 +1,8 @@
 """Proves a declared adapter on runs of the script that played no part in deriving it."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -152,7 +153,6 @@ class Proof:
         Each traced state must lead to the next in the script's model, and in the adapter's.
         """
         trace, first = run.trace, run.trace.substep_of_call[0]
-        steps, states = steps_of_substeps(trace), trace.before_substeps
         goals = [trace.at_calls[name][: replay.live_steps] for name in ("mocap_pos", "mocap_quat")]
         reads_scene = any(t.term in ("sensor", "expression") for t in self._setup.spec.terms)
         if reads_scene and any(np.ptp(values, axis=0).any() for values in goals):
@@ -161,33 +161,54 @@ class Proof:
         # A script that changes its model seldom has MuJoCo derive these again.
         for name in ("dof_invweight0", "body_invweight0"):
             getattr(model, name)[:] = getattr(trace.model, name)
-        theirs, ours, controls = mujoco.MjData(trace.model), mujoco.MjData(model), replay.controls()
-        for data in (theirs, ours):
-            data.mocap_pos[:], data.mocap_quat[:] = (values[0] for values in goals)
-        count = min(int((steps < replay.live_steps).sum()), len(steps) - 1)
-        reached = np.empty((first + count, model.nq + model.nv))
-        inputs = [(getattr(theirs, n), states[n]) for n in ("qpos", "qvel", "ctrl", "qfrc_applied")]
-        for index in range(first + count):
-            for field, values in inputs:
-                field[:] = values[index]
-            if is_sampled := index >= first and index % _SAMPLING_STRIDE == 0:
-                ours.qpos[:], ours.qvel[:], ours.act[:] = theirs.qpos, theirs.qvel, theirs.act
-                ours.ctrl[:], ours.qacc_warmstart[:] = (
-                    controls[index - first],
-                    theirs.qacc_warmstart,
-                )
-                mujoco.mj_step(model, ours)
-            mujoco.mj_step(trace.model, theirs)
-            reached[index, : model.nq], reached[index, model.nq :] = theirs.qpos, theirs.qvel
-            if is_sampled:
-                self._agreements.append(bool(agree(ours.qvel / 5, theirs.qvel / 5).all()))
-        traced = np.hstack([states["qpos"], states["qvel"]])[first + 1 :][:count]
-        differs = np.asarray(~agree(reached[first:], traced).all(axis=1))
-        kicked = np.array(list(run.excitation.kicks), int) * self._decimation
-        differs[kicked[kicked < count]] = False
-        if differs.any():
+        ours, controls = mujoco.MjData(model), replay.controls()
+        ours.mocap_pos[:], ours.mocap_quat[:] = (values[0] for values in goals)
+
+        def step_adapter(index: int, theirs: Any) -> None:
+            """Takes one of the script's physics steps in the adapter's model, now and then."""
+            if index < first or index % _SAMPLING_STRIDE:
+                return
+            for name in ("qpos", "qvel", "act", "qacc_warmstart"):
+                getattr(ours, name)[:] = getattr(theirs, name)
+            ours.ctrl[:] = controls[index - first]
+            mujoco.mj_step(model, ours)
+            reached = trace.before_substeps["qvel"][index + 1]
+            self._agreements.append(bool(agree(ours.qvel / 5, reached / 5).all()))
+
+        step = first_unexplained_move(replay, run.excitation.kicks, step_adapter)
+        if step is not None:
             raise NotDerivedError(
                 "The script's robot moves otherwise than its torques explain, "
-                f"{self._moment(replay, steps[differs.argmax()])}. The script may push it, reset "
-                "it, or change its model as it runs."
+                f"{self._moment(replay, step)}. The script may push it, reset it, or change its "
+                "model as it runs."
             )
+
+
+def first_unexplained_move(
+    replay: Replay, kicks: Collection[int] = (), visit: Callable[[int, Any], None] | None = None
+) -> int | None:
+    """Returns the first policy step in which a script's model and torques do not give its states.
+
+    The steps in `kicks` are expected to begin with a jump. `visit` is called with the index and the
+    data of each physics step, before that is taken.
+    """
+    trace, model = replay.trace, replay.trace.model
+    first, steps, states = trace.substep_of_call[0], steps_of_substeps(trace), trace.before_substeps
+    data = mujoco.MjData(model)
+    for name in ("mocap_pos", "mocap_quat"):
+        getattr(data, name)[:] = trace.at_calls[name][0]
+    count = min(int((steps < replay.live_steps).sum()), len(steps) - 1)
+    reached = np.empty((first + count, model.nq + model.nv))
+    inputs = [(getattr(data, n), states[n]) for n in ("qpos", "qvel", "ctrl", "qfrc_applied")]
+    for index in range(first + count):
+        for field, values in inputs:
+            field[:] = values[index]
+        if visit:
+            visit(index, data)
+        mujoco.mj_step(model, data)
+        reached[index, : model.nq], reached[index, model.nq :] = data.qpos, data.qvel
+    traced = np.hstack([states["qpos"], states["qvel"]])[first + 1 :][:count]
+    differs = np.asarray(~agree(reached[first:], traced).all(axis=1))
+    kicked = trace.substep_of_call[[step for step in kicks if step < len(trace.actions)]] - first
+    differs[kicked[kicked < count]] = False
+    return int(steps[differs.argmax()]) if differs.any() else None

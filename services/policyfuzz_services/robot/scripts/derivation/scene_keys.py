@@ -1,6 +1,8 @@
 """Derives the keys of a script's physics: its rate, what it changed in its model, and its start."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -32,7 +34,30 @@ _INTEGRATORS = {
     mujoco.mjtIntegrator.mjINT_IMPLICIT.value: "implicit",
     mujoco.mjtIntegrator.mjINT_IMPLICITFAST.value: "implicitfast",
 }
+_SIZES = ("nq", "nu", "nbody", "ngeom", "nsensor")
+_ASSET_SUFFIXES = (".stl", ".obj", ".msh", ".png")
 _FREE = mujoco.mjtJoint.mjJNT_FREE.value
+
+
+def load_scene(trace: Trace) -> tuple[Any, dict[str, Any]]:
+    """Returns a script's model as its file has it, and the keys that name that file.
+
+    The model is None if the file gives no such model. Some scripts read the meshes themselves, from
+    other folders than the file names, which then are the robot's `assets`.
+    """
+    if not trace.scene_file:
+        return None, {}
+    read = [file for file in map(Path, trace.files_read) if file.suffix.lower() in _ASSET_SUFFIXES]
+    for files in ([], read):
+        with suppress(ValueError, OSError):
+            assets = {file.name: file.read_bytes() for file in files}
+            scene = mujoco.MjModel.from_xml_path(trace.scene_file, assets)
+            if all(getattr(scene, size) == getattr(trace.model, size) for size in _SIZES):
+                # Of two files with one name the script has kept the later.
+                folders = list(dict.fromkeys(file.parent for file in reversed(files)))
+                keys = {"scene": Path(trace.scene_file), "assets": folders}
+                return scene, {key: value for key, value in keys.items() if value}
+    return None, {}
 
 
 def timing_keys(traces: Sequence[Trace]) -> dict[str, Any]:
