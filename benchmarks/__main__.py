@@ -17,6 +17,7 @@ BENCHMARKS = (
     "cart_pole",
     "hopper",
     "robot",
+    "suite",
     "spin_kick",
     "sequences",
     "script",

@@ -1,6 +1,7 @@
-"""Whole campaigns on the G1 humanoid's spin kick, as `init` sets them up, beside MuJoCo's step."""
+"""Whole campaigns on the G1 humanoid's spin kick under four disturbances, beside MuJoCo's step."""
 
 import copy
+import json
 import os
 import tempfile
 from dataclasses import replace
@@ -13,8 +14,21 @@ import policyfuzz
 from benchmarks.measuring import Sheet, campaign
 from benchmarks.mujoco_alone import Recording, physics_rate, record
 from benchmarks.sim2sim_tasks import PlainSpinKick
+from policyfuzz_services.runtime.yaml_files import read_yaml
 
 _EPISODES, _TESTS = 20, "--tests=4608"
+_SPEED = {"range": [-0.4, 0.4]}
+_DISTURBANCES = {
+    "shove": {
+        "kind": "kick",
+        "velocity_x": _SPEED,
+        "velocity_y": _SPEED,
+        "at": {"range": ["0s", "2.98s"]},
+    },
+    "floor": {"kind": "friction", "value": {"range": [0.4, 1.2]}},
+    "load": {"kind": "mass", "scale": {"range": [0.9, 1.2]}},
+    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "20ms"]}},
+}
 
 
 def measure(sheet: Sheet) -> None:
@@ -30,6 +44,9 @@ def measure(sheet: Sheet) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "spin_kick.yaml")
         policyfuzz.init(str(folder / "policy.onnx"), scene=folder / "scene.xml", out=file)
+        keys = read_yaml(file)
+        keys["env"] |= {"suite": "off", "disturbances": _DISTURBANCES}
+        file.write_text(json.dumps(keys))
         run = campaign(file, _TESTS, baselines=baselines)
     bound, sparse_bound = run.baselines
     sheet.figure("mj_step alone, on all cores", bound, "steps/s")
@@ -43,7 +60,7 @@ def measure(sheet: Sheet) -> None:
 
 
 def _recordings(folder: Path) -> list[Recording]:
-    """Plays episodes under the disturbances that `init` writes, and keeps those without a fall."""
+    """Plays episodes under the same disturbances, and keeps those without a fall."""
     rng, robot, recordings = np.random.default_rng(0), PlainSpinKick(folder), []
     model, pelvis_mass = robot.model, robot.model.body_mass[1]
     for _ in range(_EPISODES):

@@ -101,7 +101,8 @@ def test_the_file_runs_as_it_is(cli, third_party, source, horizon):
 
 def test_the_quadruped_s_file_spells_out_the_built_in_one(cli, local):
     cli("init", "quadruped")
-    written, built_in = spec_of(local, "campaign.yaml"), spec_of(local, None, env="quadruped")
+    written = spec_of(local, "campaign.yaml")
+    built_in = spec_of(local, None, env="quadruped", suite="hardware")
     assert not written.agent.notices
     assert written.env.disturbances == built_in.env.disturbances
     assert robot_settings(written.env) == robot_settings(built_in.env)

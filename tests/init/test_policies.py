@@ -88,8 +88,8 @@ def test_the_spin_kick_needs_no_edit(init, local, robots):
     assert (init.guesses, init.blocking()) == ([], set())
     assert (robot["timestep"], robot["decimation"], init.env["horizon"]) == (0.005, 4, "4.62s")
     assert robot["motion"] == {"anchor": "torso_link", "start_frame": {"range": [0, 57]}}
-    assert init.env["disturbances"]["shove"]["at"] == {"range": ["0s", "2.98s"]}
-    spec = init.spec(disturbances={})
+    assert init.spec().env.disturbances["shove"].parameters["at"] == {"range": ["0s", "2.73s"]}
+    spec = init.spec(suite="off")
     assert not rollout(local, spec.env, spec.agent, Cases.of(np.array([[0], [57.0]]))).crashed.any()
 
 

@@ -177,6 +177,7 @@ environment = _combine(
     click.option(
         "--horizon", metavar="STEPS", help="The most steps in an episode, or a time such as 6s."
     ),
+    click.option("--suite", metavar="hardware|off", help="The standard disturbances of a robot."),
     click.option(
         "--range",
         "inputs",

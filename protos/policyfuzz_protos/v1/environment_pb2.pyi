@@ -45,7 +45,7 @@ TENSOR_KIND_MULTI_DISCRETE: TensorKind
 TENSOR_KIND_MULTI_BINARY: TensorKind
 
 class EnvironmentSpec(_message.Message):
-    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time", "disturbances", "signals", "requirements", "observation_names", "step_seconds", "robot", "horizon_seconds", "script")
+    __slots__ = ("name", "arguments", "horizon", "inputs", "crash", "wrappers", "descriptor", "step_timeout", "one_at_a_time", "disturbances", "signals", "requirements", "observation_names", "step_seconds", "robot", "horizon_seconds", "script", "suite")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class EnvironmentSpec(_message.Message):
     ROBOT_FIELD_NUMBER: _ClassVar[int]
     HORIZON_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    SUITE_FIELD_NUMBER: _ClassVar[int]
     name: str
     arguments: _common_pb2.Json
     horizon: int
@@ -80,7 +81,8 @@ class EnvironmentSpec(_message.Message):
     robot: _common_pb2.Json
     horizon_seconds: float
     script: _common_pb2.Json
-    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ..., disturbances: _Optional[_Iterable[_Union[DisturbanceSpec, _Mapping]]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., robot: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon_seconds: _Optional[float] = ..., script: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
+    suite: _common_pb2.Json
+    def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon: _Optional[int] = ..., inputs: _Optional[_Iterable[_Union[InputSpec, _Mapping]]] = ..., crash: _Optional[_Union[CrashRule, _Mapping]] = ..., wrappers: _Optional[_Iterable[_Union[WrapperSpec, _Mapping]]] = ..., descriptor: _Optional[str] = ..., step_timeout: _Optional[float] = ..., one_at_a_time: bool = ..., disturbances: _Optional[_Iterable[_Union[DisturbanceSpec, _Mapping]]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., observation_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., robot: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., horizon_seconds: _Optional[float] = ..., script: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., suite: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class DisturbanceSpec(_message.Message):
     __slots__ = ("name", "kind", "parameters")
@@ -155,7 +157,7 @@ class WrapperSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., arguments: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class EnvironmentInfo(_message.Message):
-    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals", "robot", "efficient_batch_size", "step_cost", "independent_episodes", "script")
+    __slots__ = ("input_space", "spaces", "horizon", "state_size", "state_low", "state_high", "descriptor_size", "extras", "progress_extra", "progress_margin", "low_return", "repeatable", "parallel_episodes", "initial_size", "nominal_rate", "default_agent", "default_validator", "strategy_settings", "external", "state_names", "step_seconds", "requirements", "signals", "recorded_signals", "robot", "efficient_batch_size", "step_cost", "independent_episodes", "script", "suite")
     INPUT_SPACE_FIELD_NUMBER: _ClassVar[int]
     SPACES_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +187,7 @@ class EnvironmentInfo(_message.Message):
     STEP_COST_FIELD_NUMBER: _ClassVar[int]
     INDEPENDENT_EPISODES_FIELD_NUMBER: _ClassVar[int]
     SCRIPT_FIELD_NUMBER: _ClassVar[int]
+    SUITE_FIELD_NUMBER: _ClassVar[int]
     input_space: InputSpace
     spaces: Spaces
     horizon: int
@@ -214,7 +217,8 @@ class EnvironmentInfo(_message.Message):
     step_cost: float
     independent_episodes: bool
     script: ScriptInfo
-    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ..., efficient_batch_size: _Optional[int] = ..., step_cost: _Optional[float] = ..., independent_episodes: bool = ..., script: _Optional[_Union[ScriptInfo, _Mapping]] = ...) -> None: ...
+    suite: _common_pb2.Json
+    def __init__(self, input_space: _Optional[_Union[InputSpace, _Mapping]] = ..., spaces: _Optional[_Union[Spaces, _Mapping]] = ..., horizon: _Optional[int] = ..., state_size: _Optional[int] = ..., state_low: _Optional[_Iterable[float]] = ..., state_high: _Optional[_Iterable[float]] = ..., descriptor_size: _Optional[int] = ..., extras: _Optional[_Iterable[str]] = ..., progress_extra: _Optional[str] = ..., progress_margin: _Optional[float] = ..., low_return: _Optional[float] = ..., repeatable: bool = ..., parallel_episodes: _Optional[int] = ..., initial_size: _Optional[int] = ..., nominal_rate: _Optional[float] = ..., default_agent: _Optional[str] = ..., default_validator: _Optional[str] = ..., strategy_settings: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., external: bool = ..., state_names: _Optional[_Iterable[str]] = ..., step_seconds: _Optional[float] = ..., requirements: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., signals: _Optional[_Union[_common_pb2.Json, _Mapping]] = ..., recorded_signals: _Optional[_Iterable[str]] = ..., robot: _Optional[_Union[RobotInfo, _Mapping]] = ..., efficient_batch_size: _Optional[int] = ..., step_cost: _Optional[float] = ..., independent_episodes: bool = ..., script: _Optional[_Union[ScriptInfo, _Mapping]] = ..., suite: _Optional[_Union[_common_pb2.Json, _Mapping]] = ...) -> None: ...
 
 class ScriptInfo(_message.Message):
     __slots__ = ("files", "actor_file")

@@ -1,5 +1,6 @@
 from policyfuzz_protos.v1 import common_pb2 as _common_pb2
 from policyfuzz_protos.v1 import episodes_pb2 as _episodes_pb2
+from policyfuzz_protos.v1 import environment_pb2 as _environment_pb2
 from policyfuzz_protos.v1 import spec_pb2 as _spec_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -97,18 +98,20 @@ class EnvelopeOptions(_message.Message):
     def __init__(self, tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., seed: _Optional[int] = ..., accept: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CompareSpec(_message.Message):
-    __slots__ = ("spec", "agents", "fix_env_seed", "out", "names")
+    __slots__ = ("spec", "agents", "fix_env_seed", "out", "names", "envs")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     AGENTS_FIELD_NUMBER: _ClassVar[int]
     FIX_ENV_SEED_FIELD_NUMBER: _ClassVar[int]
     OUT_FIELD_NUMBER: _ClassVar[int]
     NAMES_FIELD_NUMBER: _ClassVar[int]
+    ENVS_FIELD_NUMBER: _ClassVar[int]
     spec: _spec_pb2.CampaignSpec
     agents: _containers.RepeatedCompositeFieldContainer[_episodes_pb2.PolicySpec]
     fix_env_seed: bool
     out: str
     names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., agents: _Optional[_Iterable[_Union[_episodes_pb2.PolicySpec, _Mapping]]] = ..., fix_env_seed: bool = ..., out: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+    envs: _containers.RepeatedCompositeFieldContainer[_environment_pb2.EnvironmentSpec]
+    def __init__(self, spec: _Optional[_Union[_spec_pb2.CampaignSpec, _Mapping]] = ..., agents: _Optional[_Iterable[_Union[_episodes_pb2.PolicySpec, _Mapping]]] = ..., fix_env_seed: bool = ..., out: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., envs: _Optional[_Iterable[_Union[_environment_pb2.EnvironmentSpec, _Mapping]]] = ...) -> None: ...
 
 class SignoffSpec(_message.Message):
     __slots__ = ("spec", "fix_env_seed", "campaign", "out", "junit", "options")
@@ -195,18 +198,20 @@ class ExampleSpec(_message.Message):
     def __init__(self, campaign: _Optional[str] = ..., mode: _Optional[int] = ..., video: _Optional[str] = ..., plot: _Optional[str] = ...) -> None: ...
 
 class RegressSpec(_message.Message):
-    __slots__ = ("campaign", "agent", "stated", "options", "junit")
+    __slots__ = ("campaign", "agent", "stated", "options", "junit", "env")
     CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
     AGENT_FIELD_NUMBER: _ClassVar[int]
     STATED_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     JUNIT_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
     campaign: str
     agent: _episodes_pb2.PolicySpec
     stated: _containers.RepeatedScalarFieldContainer[str]
     options: RegressOptions
     junit: str
-    def __init__(self, campaign: _Optional[str] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., stated: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[RegressOptions, _Mapping]] = ..., junit: _Optional[str] = ...) -> None: ...
+    env: _environment_pb2.EnvironmentSpec
+    def __init__(self, campaign: _Optional[str] = ..., agent: _Optional[_Union[_episodes_pb2.PolicySpec, _Mapping]] = ..., stated: _Optional[_Iterable[str]] = ..., options: _Optional[_Union[RegressOptions, _Mapping]] = ..., junit: _Optional[str] = ..., env: _Optional[_Union[_environment_pb2.EnvironmentSpec, _Mapping]] = ...) -> None: ...
 
 class RegressOptions(_message.Message):
     __slots__ = ("seed", "cases", "crashes", "passes", "alpha", "strict", "env_seed", "margin", "accept")

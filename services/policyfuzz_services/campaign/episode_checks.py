@@ -20,6 +20,7 @@ from policyfuzz_services.domain.notices.campaigns import NOTHING_VARIES
 from policyfuzz_services.domain.records import Cases, Flag, Needs, Outcome, Results
 from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.summary import Finding, Manifest
+from policyfuzz_services.robot.suite.record import UNCHANGED, entry_states
 from policyfuzz_services.rollout.runner import Runner, same_episodes
 
 _CASES_PER_ROUND = 8
@@ -105,11 +106,14 @@ class EffectCheck:
     def findings(self) -> Iterator[Finding]:
         """Yields one finding for each declared input, and then one for each disturbance."""
         yield from self._check_inputs()
+        # A suite's own entry has no typing error to find, and may rightly leave a robot unmoved.
+        states = entry_states(self._spec.env)
+        names = [name for name in self._disturbances if states.get(name) != UNCHANGED]
         # Side by side, since each mostly runs one episode at a time.
         with ThreadPoolExecutor(self._runner.size) as threads:
-            contexts = {name: copy_context() for name in self._disturbances}
+            contexts = {name: copy_context() for name in names}
             yield from threads.map(
-                lambda name: contexts[name].run(self._check_disturbance, name), self._disturbances
+                lambda name: contexts[name].run(self._check_disturbance, name), names
             )
 
     def _check_inputs(self) -> Iterator[Finding]:

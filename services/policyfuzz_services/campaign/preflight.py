@@ -20,6 +20,7 @@ from policyfuzz_services.robot.preflight.checks import (
     check_adapter,
     describe_term_sizes,
 )
+from policyfuzz_services.robot.suite.record import suite_findings
 from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner, same_episodes
 
@@ -71,7 +72,7 @@ def run_full_preflight(
     if not all(finding.passed for finding in findings):
         return findings
     preflight = _Preflight(manifest, runner, thorough=True, progress=progress)
-    findings += preflight.check_spaces()
+    findings += [*suite_findings(manifest), *preflight.check_spaces()]
     if all(finding.passed for finding in findings):
         findings += preflight.check_behaviour()
     return findings + runner.simulation.examine(env, afterwards=True)

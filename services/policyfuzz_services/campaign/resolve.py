@@ -12,6 +12,7 @@ from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.services import FuzzerSetup, PolicyStore, StrategyPlan
 from policyfuzz_services.domain.spec import NO_POLICY, CampaignSpec, PolicySpec, ResolvedSpec
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.robot.suite.resolution import with_resolved_suite
 from policyfuzz_services.rollout.random_cases import draw_sample_block
 from policyfuzz_services.rollout.runner import Runner
 from policyfuzz_services.runtime.files import bundled_agents
@@ -28,8 +29,8 @@ def resolve(spec: CampaignSpec, backends: Backends) -> Manifest:
 
     No default depends on the number of workers, so that neither do the results.
     """
-    env = spec.env.with_wrappers_of(spec.agent) if spec.agent else spec.env
-    info = backends.simulation.describe(env)
+    spec = with_resolved_suite(spec, backends.simulation.describe)
+    info = backends.simulation.describe(env := spec.agent_env)
     agent = resolve_policy(spec.agent, info.default_agent, backends.metrics)
     if agent is None:
         raise SetupError(f"{env.name!r} has no bundled agent; name yours with --agent.")

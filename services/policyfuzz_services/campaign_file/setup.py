@@ -17,7 +17,7 @@ from policyfuzz_services.agent.conversion.target_environment import Describe, Ta
 from policyfuzz_services.campaign_file import live_objects
 from policyfuzz_services.campaign_file.live_objects import take_live_objects
 from policyfuzz_services.domain.errors import SetupError, suggest
-from policyfuzz_services.domain.model import omitted_unless_set
+from policyfuzz_services.domain.model import is_off, omitted_unless_set
 from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import (
     Notice,
@@ -39,6 +39,7 @@ from policyfuzz_services.robot.quadruped import DISTURBANCES
 from policyfuzz_services.robot.scripts.environment.keys import resolve_script_paths
 from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import QUADRUPED, RobotSpec
+from policyfuzz_services.robot.suite.resolution import with_resolved_suite
 from policyfuzz_services.runtime.files import bundled_agents, expand_user_path, resolve_in_folder
 from policyfuzz_services.runtime.user_code import CodeAccess, anchor_code_name
 from policyfuzz_services.runtime.yaml_files import read_yaml
@@ -107,7 +108,8 @@ class Setup:
         kind.parse(options_alone, "Invalid option")
         folder = expand_user_path(file).parent if file else Path()
         where = str(file or "Invalid option")
-        merged = _apply_options(read_yaml(expand_user_path(file)) if file else {}, given)
+        document = _nest_suite(read_yaml(expand_user_path(file)), where) if file else {}
+        merged = _apply_options(document, given)
         live |= take_live_objects(merged, live_prefix)
         env, notices = _env_as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
         if isinstance(env, dict) and "name" not in env:
@@ -120,9 +122,15 @@ class Setup:
                 merged["env"] = env | {"name": name}
             elif not file:
                 raise SetupError("Name an environment with --env, such as --env mountain-car.")
-        if isinstance(env, dict) and env.get("name") == QUADRUPED and "disturbances" not in env:
+        is_quadruped = isinstance(env, dict) and env.get("name") == QUADRUPED
+        if is_quadruped and "disturbances" not in env and is_off(env.get("suite")):
             merged["env"] = env | {"disturbances": DISTURBANCES}
         stated = _resolve_paths(kind.parse(merged, where), given, folder)
+        if stated.env.suite and stated.env.suite.is_resolved:
+            raise SetupError(
+                f"{where}: only a campaign records 'env.suite.entries'; write suite: "
+                f"{stated.env.suite.label}, with any changes under env.disturbances."
+            )
         if stated.env.name == SCRIPT and not stated.agent:
             stated = stated.replace(agent=PolicySource(source=SCRIPT))
         if complaint := unknown_code_message(stated.accept):
@@ -185,7 +193,8 @@ class Setup:
                 notices.append(policy_notices.ENV_KWARGS_ADDED(keys=unknown))
             policies["validator"] = validator.replace(notices=notices)
         settings = {name: getattr(self.stated, name) for name in CampaignSettings.model_fields}
-        return CampaignSpec.model_validate(settings | policies | {"env": env})
+        spec = CampaignSpec.model_validate(settings | policies | {"env": env})
+        return with_resolved_suite(spec, describe)
 
     def policy(
         self,
@@ -313,6 +322,17 @@ def _env_as_mapping(env: Any) -> Any:
     return {"name": env} if isinstance(env, str) else env
 
 
+def _nest_suite(document: dict[str, Any], where: str) -> dict[str, Any]:
+    """Returns a campaign file's keys with a `suite` at the top level moved under `env`."""
+    env = _env_as_mapping(document.get("env") or {})
+    if "suite" not in document or not isinstance(env, dict):
+        return document
+    if env.get("suite", document["suite"]) != document["suite"]:
+        raise SetupError(f"{where}: 'suite' and 'env.suite' differ; keep one of them.")
+    others = {key: value for key, value in document.items() if key != "suite"}
+    return others | {"env": env | {"suite": document["suite"]}}
+
+
 def _nest_env_options(options: dict[str, Any]) -> dict[str, Any]:
     """Returns the options shaped like a campaign file, with `horizon` and the like under `env`."""
     nested = {key: value for key, value in options.items() if key not in _ENV_KEYS}
@@ -336,7 +356,7 @@ def _apply_options(document: dict[str, Any], given: dict[str, Any]) -> dict[str,
     if "accept" in given and "accept" in document:
         merged["accept"] = [*parse_codes(document["accept"]), *parse_codes(given["accept"])]
     env = _env_as_mapping(document.get("env"))
-    if isinstance(env, dict) and "env" in given:
+    if "env" in given and isinstance(env := env or {}, dict):
         merged["env"] = env | given["env"]
         if isinstance(changes := given["env"].get("inputs"), dict):
             sections = merged["env"] | {"inputs": env.get("inputs")}
@@ -378,6 +398,9 @@ def _apply_input_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[s
     changed = {key: copy.deepcopy(env[key]) for key in sections}
     for name, change in changes.items():
         owner, _, key = str(name).partition(".")
+        if key and not is_off(env.get("suite")) and name not in changed.get("inputs", {}):
+            # The suite refuses the name if it has no such entry.
+            changed.setdefault("disturbances", {}).setdefault(owner, {})
         target = changed.get("disturbances", {}).get(owner)
         if not (key and isinstance(target, dict)):
             target, key = changed.setdefault("inputs", {}), name

@@ -85,6 +85,7 @@ def _totals_column(campaign: CampaignView) -> dict[str, str]:
     return {
         "Agent": f"{subject_text.agent_name(spec.agent)} ({spec.agent.policy[:8]})",
         "Environment": subject_text.environment_name(spec.env),
+        **dict(zip(["Suite"], subject_text.suite_lines(campaign.manifest), strict=False)),
         "Failure rate": estimate_text.rate_text(estimate) if estimate else _UNMEASURED,
         "Search": f"{summary.strategy}, {summary.status}",
         "Tests": format_number(summary.tests),

@@ -19,6 +19,7 @@ from policyfuzz_services.domain.physics import Physics
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results, Trajectories
 from policyfuzz_services.domain.sensors import Sensors
 from policyfuzz_services.domain.spaces import Spaces
+from policyfuzz_services.domain.suite import SuiteSpec
 
 if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
@@ -84,6 +85,7 @@ class EnvironmentInfo(Model):
     step_cost: float = omitted_unless_set(0.0)
     independent_episodes: bool = omitted_unless_set(False)
     script: ScriptInfo | None = omitted_unless_set(None)
+    suite: SuiteSpec | None = omitted_unless_set(None)
 
     @property
     def trajectory_bytes(self) -> int:

@@ -57,6 +57,12 @@ def omitted_unless_set(default: Any, **constraints: Any) -> Any:
     return Field(default=default, exclude_if=lambda value: value == default, **constraints)
 
 
+def is_off(value: Any) -> bool:
+    """Returns whether a user's value switches something off: `off`, `none`, false or null."""
+    is_word = isinstance(value, str) and value.strip().lower() in ("off", "none")
+    return is_word or value is None or value is False
+
+
 def as_list(value: Any) -> list[Any]:
     """Returns a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]

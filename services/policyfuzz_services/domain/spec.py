@@ -23,9 +23,11 @@ from policyfuzz_services.domain.model import (
     Real,
     Seconds,
     Whole,
+    is_off,
     omitted_unless_set,
 )
 from policyfuzz_services.domain.notices.notice import UNCLASSIFIED, Codes, Notice
+from policyfuzz_services.domain.suite import SuiteSpec, gather_overrides
 from policyfuzz_services.domain.times import parse_duration
 from policyfuzz_services.robot.scripts.spec import SCRIPT, ScriptSpec
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT, RobotSpec
@@ -62,8 +64,8 @@ def looks_like_code(name: str) -> bool:
 
 
 def _formula_text(value: Any) -> Any:
-    """Undoes YAML's reading of a formula: a number becomes text, and `off` (false) None."""
-    if value is False:
+    """Undoes YAML's reading of a formula: a number becomes text, and `off` None."""
+    if is_off(value):
         return None
     return str(value) if isinstance(value, int | float) else value
 
@@ -152,7 +154,9 @@ class EnvironmentSpec(_NamedSpec):
     one_at_a_time: bool = omitted_unless_set(False)
     """Whether a process runs only one episode at a time."""
     disturbances: dict[str, DisturbanceSpec] = omitted_unless_set({})
-    """What happens during an episode, by name."""
+    """What happens during an episode, by name. With a suite, one that has no `kind` changes keys of
+    the suite's entry of that name, and `off` switches an entry off.
+    """
     signals: dict[str, Annotated[str, _AS_FORMULA]] = omitted_unless_set({})
     """Expressions for formulas to use, by name."""
     requirements: dict[str, Annotated[str | None, _AS_FORMULA]] | None = omitted_unless_set(None)
@@ -168,6 +172,16 @@ class EnvironmentSpec(_NamedSpec):
     script: ScriptSpec | None = omitted_unless_set(None)
     """The sim2sim script that the environment `script` runs, with the keys below."""
     horizon_seconds: Seconds | None = omitted_unless_set(None)
+    suite: SuiteSpec | None = omitted_unless_set(None)
+    """`hardware` for the standard disturbances of a robot, or `hardware-v1` to pin the version."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_suite(cls, values: Any) -> Any:
+        """Reads `suite: off` as none, and moves the changes of a suite's entries into it."""
+        if not (isinstance(values, dict) and "suite" in values):
+            return values
+        return values | {"suite": None} if is_off(values["suite"]) else gather_overrides(values)
 
     @model_validator(mode="before")
     @classmethod
@@ -227,7 +241,13 @@ class EnvironmentSpec(_NamedSpec):
     @property
     def has_scenario(self) -> bool:
         """Whether the environment has disturbances, signals or requirements, as robots do."""
-        return bool(self.disturbances or self.requirements or self.signals or self.is_robot)
+        declared = self.disturbances or self.suite or self.requirements or self.signals
+        return bool(declared or self.is_robot)
+
+    @property
+    def has_unresolved_suite(self) -> bool:
+        """Whether the spec names a suite whose entries are not yet among its disturbances."""
+        return bool(self.suite and not self.suite.is_resolved)
 
     @property
     def is_robot(self) -> bool:
@@ -322,7 +342,8 @@ class CampaignSettings(Model):
             return values
         env, is_unset = values.get("env"), not {"env_seed", "vary_env_seed"} & set(values)
         keys = vars(env) if isinstance(env, EnvironmentSpec) else env
-        varies = is_unset and isinstance(keys, dict) and keys.get("disturbances")
+        keys = keys if isinstance(keys, dict) else {}
+        varies = is_unset and (keys.get("disturbances") or not is_off(keys.get("suite")))
         if varies or str(values.get("env_seed")).strip().lower() == "vary":
             return {**values, "env_seed": 0, "vary_env_seed": True}
         return values

@@ -22,9 +22,10 @@ from policyfuzz_services.init.robot_loader import RobotLoader
 from policyfuzz_services.init.task_defaults import (
     EXAMPLE_REQUIREMENTS,
     add_motion_file,
+    add_suite,
     add_task_defaults,
 )
-from policyfuzz_services.robot.quadruped import AGENT, DISTURBANCES, SETTINGS
+from policyfuzz_services.robot.quadruped import AGENT, SETTINGS
 from policyfuzz_services.robot.scripts.derivation.unexplained import Unexplained
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
@@ -136,8 +137,10 @@ def environment_draft(name: str, agent: Path | str | None, describe: Describe) -
         raise SetupError("For a robot, name its deployment file, or its policy with --scene.")
     if name == QUADRUPED:
         robot = {"command": SETTINGS["command"]}
-        env = {"name": name, "robot": robot, "disturbances": DISTURBANCES}
-        return Draft(env, agent or AGENT, example_requirement=EXAMPLE_REQUIREMENTS["locomotion"])
+        example = EXAMPLE_REQUIREMENTS["locomotion"]
+        draft = Draft({"name": name, "robot": robot}, agent or AGENT, example_requirement=example)
+        add_suite(draft)
+        return draft
     if ":" in name:
         # This names code, which init does not run, so its own time limit is unknown.
         _set_defaults(draft, "crash")

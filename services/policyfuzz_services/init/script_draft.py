@@ -17,7 +17,11 @@ from policyfuzz_services.domain.services import PolicyStart
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.init.draft import Draft, Hint
 from policyfuzz_services.init.robot_loader import RobotLoader, paths_as_text
-from policyfuzz_services.init.task_defaults import EXAMPLE_REQUIREMENTS, add_task_defaults
+from policyfuzz_services.init.task_defaults import (
+    EXAMPLE_REQUIREMENTS,
+    add_suite,
+    add_task_defaults,
+)
 from policyfuzz_services.robot.importers.deployment_file import command_keys
 from policyfuzz_services.robot.scripts.derivation.derive import Derivation
 from policyfuzz_services.robot.scripts.derivation.excitations import Run
@@ -32,7 +36,6 @@ from policyfuzz_services.robot.scripts.replay import Replay
 from policyfuzz_services.robot.scripts.spec import SCRIPT, ScriptSpec
 from policyfuzz_services.robot.setup import RobotSetup
 from policyfuzz_services.robot.spec import ROBOT, SPEED_COMMANDS, TaskName
-from policyfuzz_services.robot.tasks.disturbances import default_disturbances
 from policyfuzz_services.runtime.files import write_atomically
 from policyfuzz_services.runtime.user_code import CodeAccess
 
@@ -222,7 +225,7 @@ def _kept_draft(
     task = cast(TaskName, described.robot.task)
     seconds = described.horizon * described.robot.decimation * described.robot.timestep
     draft.env = {"name": SCRIPT, "horizon": f"{seconds:.9g}s"} | draft.env
-    draft.env["disturbances"] = default_disturbances(task, seconds)
+    add_suite(draft)
     draft.example_requirement = EXAMPLE_REQUIREMENTS[task]
     _add_task_advice(draft, task)
     return draft

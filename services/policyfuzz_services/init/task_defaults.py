@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from policyfuzz_services.domain.errors import SetupError
+from policyfuzz_services.domain.suite import HARDWARE, LATEST_VERSION
 from policyfuzz_services.domain.times import horizon_in_steps
-from policyfuzz_services.init.draft import Draft
+from policyfuzz_services.init.draft import Draft, Hint
 from policyfuzz_services.init.robot_loader import RobotLoader
 from policyfuzz_services.init.scene_survey import survey_scene
 from policyfuzz_services.robot.spec import TaskName
-from policyfuzz_services.robot.tasks.disturbances import default_disturbances
 from policyfuzz_services.robot.tasks.tracking.motion_files import lacks_rate
 
 EXAMPLE_REQUIREMENTS: dict[TaskName, str] = {
@@ -24,7 +24,7 @@ _LEAST_START_SHARE = 0.25
 
 
 def add_task_defaults(draft: Draft, loader: RobotLoader) -> None:
-    """Adds the horizon, the disturbances and a motion's start frames, unless the draft has them.
+    """Adds the horizon, the suite and a motion's start frames, unless the draft has them.
 
     The robot is loaded with its scene and its motion, which refuses keys that do not fit them.
     """
@@ -36,10 +36,9 @@ def add_task_defaults(draft: Draft, loader: RobotLoader) -> None:
     task, step_seconds = cast(TaskName, info.task), info.decimation * info.timestep
     motion = robot.get("motion") or {}
     motion = motion if isinstance(motion, dict) else {"file": motion}
-    shortest = steps
     if "duration" in motion:
         # A clock has no poses to start from, so each episode plays all of it.
-        shortest = steps = info.motion_steps
+        steps = info.motion_steps
         draft.example_requirement = EXAMPLE_REQUIREMENTS["locomotion"]
     else:
         draft.example_requirement = EXAMPLE_REQUIREMENTS[task]
@@ -47,16 +46,23 @@ def add_task_defaults(draft: Draft, loader: RobotLoader) -> None:
         length = info.motion_steps
         steps = min(length, horizon_in_steps(_EPISODE_SECONDS, step_seconds))
         latest = max(length - steps, int(_LEAST_START_SHARE * length))
-        shortest = min(steps, length - latest)
         robot["motion"] = motion | {"start_frame": {"range": [0, latest]} if latest else 0}
         draft.remarks.append(
             f"The motion lasts {length * step_seconds:.4g} s. An episode starts in one of its "
             "frames, with that frame's pose and velocities, and ends with the motion at the latest."
         )
     horizon = draft.env.get("horizon", f"{steps * step_seconds:.9g}s")
-    disturbances = default_disturbances(task, shortest * step_seconds, robot.get("object"))
     draft.env = {"name": draft.env["name"], "horizon": horizon} | draft.env
-    draft.env.setdefault("disturbances", disturbances)
+    add_suite(draft)
+
+
+def add_suite(draft: Draft) -> None:
+    """Gives a robot's draft the standard disturbances, with a comment on how to change them."""
+    draft.env["suite"] = HARDWARE
+    draft.comments["suite"] = f"the standard disturbances; {HARDWARE}-v{LATEST_VERSION} pins them"
+    changes = {"lag": {"by": {"range": ["0ms", "30ms"]}}, "slope": "off"}
+    text = "policyfuzz check lists its entries. To change one, or to switch one off:"
+    draft.hints["suite"] = [Hint(text, {"disturbances": changes})]
 
 
 def add_motion_file(draft: Draft, file: Path) -> None:

@@ -39,9 +39,20 @@ _WORDS: dict[str, dict[str, tuple[str, str]]] = {
     "action_scale": {"by": ("scale of the actions", FACTOR)},
     "observation_noise": {"deviation": ("sensor noise", "")},
     "observation_bias": {"by": ("sensor bias", "")},
-    "observation_drift": {"rate": ("sensor drift", "/s"), "deviation": ("sensor drift", "")},
+    "observation_drift": {
+        "rate": ("sensor drift", "/s"),
+        "deviation": ("sensor drift", "/sqrt(s)"),
+    },
     "encoder_offset": {"by": ("encoder offset", "rad"), "spread": ("encoder offsets", "rad")},
     "imu_tilt": {axis: (f"IMU tilt in {axis}", "deg") for axis in ("roll", "pitch", "yaw")},
+}
+_SENSORS = {
+    "measured_angular_velocity": ("gyro", "rad/s"),
+    "measured_linear_velocity": ("base velocity", "m/s"),
+    "measured_orientation": ("orientation", "rad"),
+    "measured_position": ("position", "m"),
+    "measured_joint_angles": ("joint angle", "rad"),
+    "measured_joint_velocities": ("joint velocity", "rad/s"),
 }
 
 
@@ -53,10 +64,16 @@ def describe_coordinate(env: EnvironmentSpec, name: str) -> tuple[str, str]:
     disturbance = env.disturbances.get(name.partition(".")[0])
     words = _WORDS.get(disturbance.kind, {}) if disturbance else {}
     parameter = name.rpartition(".")[2]
-    if disturbance and parameter == "spread" and parameter not in words:
-        for meaning, unit in (words[key] for key in words if key in disturbance.parameters):
-            return f"{meaning}, spread over joints", SHARE if unit == FACTOR else unit
-    return words.get(parameter, ("", ""))
+    meaning, unit = words.get(parameter, ("", ""))
+    if not (disturbance and words):
+        return meaning, unit
+    keys = disturbance.parameters
+    if parameter == "spread" and not meaning:
+        meaning, unit = words[next((key for key in words if key in keys), next(iter(words)))]
+        return f"{meaning}, spread over joints", SHARE if unit == FACTOR else unit
+    if keys.get("units") == "physical" and (sensor := _SENSORS.get(str(keys.get("only")))):
+        return meaning.replace("sensor", sensor[0]), sensor[1] + unit
+    return meaning, unit
 
 
 def format_amount(value: float | str, unit: str) -> str:

@@ -12,6 +12,7 @@ from policyfuzz_services.reporting.phrases import format_count, format_number, j
 from policyfuzz_services.reporting.tables import Table
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.scripts.spec import SCRIPT
+from policyfuzz_services.robot.suite.record import entry_rows, scales_sentence, suite_sentence
 
 _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
@@ -64,6 +65,20 @@ def short_name(source: str) -> str:
     if not re.match(r"/|[A-Za-z]:/", str(path)):
         return source
     return "/".join(path.parts[-2:]) if _USUAL_NAME.match(path.name) else path.name
+
+
+def suite_lines(manifest: Manifest) -> list[str]:
+    """Returns the sentence on a result's suite and its changes; nothing without a suite."""
+    return [sentence] if (sentence := suite_sentence(manifest)) else []
+
+
+def suite_section(manifest: Manifest) -> Section:
+    """Returns the section that lists the entries of a suite; an empty one without a suite."""
+    if not (env := manifest.spec.env).suite:
+        return Section("The suite", [])
+    columns = ["Entry", "State", "Its kind and ranges, or why it is left out"]
+    table = Table("suite", "The suite's entries", columns, entry_rows(env))
+    return Section("The suite", [f"{suite_sentence(manifest)} {scales_sentence(env)}", table])
 
 
 def untested_section(manifest: Manifest, more: Sequence[str] = ()) -> Section:

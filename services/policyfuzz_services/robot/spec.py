@@ -7,7 +7,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, model_validator
 from typing_extensions import Self
 
-from policyfuzz_services.domain.model import Count, Model, Real, Whole, as_list, omitted_unless_set
+from policyfuzz_services.domain.model import (
+    Count,
+    Model,
+    Real,
+    Whole,
+    as_list,
+    is_off,
+    omitted_unless_set,
+)
 from policyfuzz_services.robot.scene.spec import SceneSpec
 from policyfuzz_services.robot.tasks.tracking.spec import MotionSpec
 from policyfuzz_services.robot.terms.spec import (
@@ -55,9 +63,8 @@ def _check_ratings(ratings: list[float] | dict[str, float]) -> list[float] | dic
 
 _Name = Annotated[str, AfterValidator(_check_name)]
 _Commands = Annotated[dict[_Name, Amount], BeforeValidator(_name_speed_commands)]
-# YAML reads `off` as false.
 _ConditionOrOff = Annotated[
-    str | None, BeforeValidator(lambda text: None if text is False else text)
+    str | None, BeforeValidator(lambda text: None if is_off(text) else text)
 ]
 
 

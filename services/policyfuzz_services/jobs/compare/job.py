@@ -29,6 +29,7 @@ from policyfuzz_services.jobs.compare.models import CompareSpec, Differences, Ra
 from policyfuzz_services.jobs.compare.report import compare_page
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.own_adapters import refuse_unlike_conditions
 from policyfuzz_services.jobs.scores import Scorer, Scores, about_agent, check_names
 from policyfuzz_services.jobs.subject import check_results_folder, resolve_for_measuring
 from policyfuzz_services.metrics.store.job_results import default_report_path
@@ -125,12 +126,15 @@ def _resolve_agents(work: CompareSpec, context: JobContext) -> dict[str, Manifes
     """
     manifests, name_counts = dict[str, Manifest](), Counter[str]()
     one_at_a_time = work.spec.env.one_at_a_time
-    for agent, name in zip(work.agents, work.agent_names, strict=True):
+    envs = work.envs or [work.spec.env] * len(work.agents)
+    for agent, name, env in zip(work.agents, work.agent_names, envs, strict=True):
         context.progress("checking the set-up", len(manifests) / len(work.agents))
         name_counts[name] += 1
         try:
-            spec = work.spec.replace(agent=agent)
+            spec = work.spec.replace(agent=agent, env=env)
             manifest = resolve_for_measuring(spec, work.fix_env_seed, context)
+            if work.envs and manifests:
+                refuse_unlike_conditions(next(iter(manifests.values())), manifest)
             preflight.check_runnable(manifest, context.runner)
             if manifest.environment.repeatable and (not manifests or manifest.spec.names_code):
                 isolated = preflight.isolate_episodes_if_needed(manifest, context.runner)
@@ -138,8 +142,10 @@ def _resolve_agents(work: CompareSpec, context: JobContext) -> dict[str, Manifes
         except (SetupError, EpisodeError) as error:
             raise type(error)(f"{name}: {error}") from error
         manifests[f"{name} ({name_counts[name]})" if name_counts[name] > 1 else name] = manifest
-    env = work.spec.env.replace(one_at_a_time=one_at_a_time)
-    return {name: manifest.with_spec(env=env) for name, manifest in manifests.items()}
+    return {
+        name: manifest.with_spec(env=manifest.spec.env.replace(one_at_a_time=one_at_a_time))
+        for name, manifest in manifests.items()
+    }
 
 
 def _race_agents(scorers: dict[str, Scorer], cases: Cases, context: JobContext) -> list[Entrant]:

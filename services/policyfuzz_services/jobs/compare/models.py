@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from policyfuzz_services.domain import limits
-from policyfuzz_services.domain.model import Count, Model
-from policyfuzz_services.domain.spec import CampaignSpec, PolicySpec
+from policyfuzz_services.domain.model import Count, Model, omitted_unless_set
+from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.statistics import Difference
 from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.jobs.declaration import FileReference, JobParameters, StoredResult
@@ -21,7 +21,7 @@ class CompareArguments(Options):
     """What users give to a comparison, from which its spec is built."""
 
     agents: Annotated[Sequence[object], Option("SOURCE", flag="--agent", python="positional")] = ()
-    """A checkpoint, as for run, or a folder of them; repeat it for more."""
+    """A checkpoint, as for run, a folder of them, or a robot's campaign file; repeat for more."""
     tests: Annotated[Count | None, Option("N", default="by the environment's speed")] = None
     """Cases for each agent."""
 
@@ -37,11 +37,14 @@ class CompareSpec(JobParameters):
     out: Annotated[str | None, Option("DIR", default="in campaigns/")] = None
     """The folder for the results."""
     names: list[str] = Field(default_factory=list)
+    envs: list[EnvironmentSpec] = omitted_unless_set([])
+    """Each agent's environment, if some have adapters of their own."""
 
     @model_validator(mode="after")
     def _require_one_name_each(self) -> Self:
-        if self.names and len(self.names) != len(self.agents):
-            raise ValueError("should have a name for each agent, or none")
+        for noun, values in (("a name", self.names), ("an environment", self.envs)):
+            if values and len(values) != len(self.agents):
+                raise ValueError(f"should have {noun} for each agent, or none")
         return self
 
     @property

@@ -41,11 +41,12 @@ def compare_page(result: Ranking, manifest: Manifest) -> Page:
     environment = subject_text.environment_name(manifest.spec.env)
     return Page(
         title=f"{len(result.ranking)} agents on {environment}",
-        finding=_ranking_summary(result),
+        finding=[*_ranking_summary(result), *subject_text.suite_lines(manifest)],
         notices=result.notices,
         sections=[
             Section("Which to ship", [_ranking_table(result), _plot_intervals(result)]),
             Section("Requirements", _check_tables(result)),
+            subject_text.suite_section(manifest),
             subject_text.untested_section(manifest),
         ],
     )

@@ -14,6 +14,7 @@ from policyfuzz_services.domain.errors import LimitError, SetupError
 from policyfuzz_services.domain.spec import ANY_NAME, LIVE_PREFIX, NO_POLICY
 from policyfuzz_services.jobs import request
 from policyfuzz_services.jobs.compare.models import CompareSpec
+from policyfuzz_services.jobs.own_adapters import is_robot_file
 from policyfuzz_services.jobs.request import AnyJob, Host, Request
 from policyfuzz_services.runtime.files import expand_user_path
 
@@ -29,29 +30,49 @@ def compare_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
         raise SetupError("A comparison takes `agents`, and its budget in `tests`.")
     names, agents = zip(*list_agents(arguments.pop("agents", ())), strict=True)
     fields = request.take_spec_fields(job, arguments)
-    setup, sources = _set_up_agents(file, agents, arguments)
+    files = {place: agent for place, agent in enumerate(agents) if is_robot_file(agent)}
+    own_setups = {place: _set_up_file(file, arguments) for place, file in files.items()}
+    plain = {place: agent for place, agent in enumerate(agents) if place not in files}
+    if plain:
+        setup, sources = _set_up_agents(file, tuple(plain.values()), arguments)
+    else:
+        setup, sources = _set_up_file(file, arguments) if file else own_setups[0], []
     out = fields.get("out") or job.new_folder(setup)
 
     def build(host: Host) -> CompareSpec:
         """Converts and uploads every agent, and returns the comparison's spec."""
-        spec = setup.spec(host.upload, host.describe)
-        assert spec.agent
-        policies = [spec.agent]
-        for name, source in zip(names[1:], sources[1:], strict=True):
+        spec, policies, envs = setup.spec(host.upload, host.describe), [], []
+        source_at = dict(zip(plain, sources, strict=True))
+        for place, name in enumerate(names):
             try:
-                policies.append(setup.policy(source, spec.env, host.upload, host.describe))
+                own = own_setups[place].spec(host.upload, host.describe) if place in files else spec
+                policy = own.agent
+                # The first of the plain agents is the spec's own.
+                if place in plain and place != min(plain):
+                    policy = setup.policy(source_at[place], spec.env, host.upload, host.describe)
+                if not policy:
+                    raise SetupError("The file names no agent.")
             except SetupError as error:
                 raise SetupError(f"{name}: {error}") from error
+            policies.append(policy)
+            envs.append(own.env)
         return CompareSpec(
             spec=spec,
             agents=policies,
             names=list(names),
+            envs=envs if files else [],
             fix_env_seed=request.fixes_env_seed(setup),
             out=out,
         )
 
     advice = request.repeat_command_advice(server, out)
     return Request(job, build, setup.code, setup.stated.workers, how_to_continue=lambda: advice)
+
+
+def _set_up_file(file: Path | str, arguments: dict[str, Any]) -> Setup:
+    """Returns the set-up of a campaign file with its own agent, under the comparison's options."""
+    options = {key: value for key, value in arguments.items() if key != "trust_code"}
+    return Setup.of(file, options | {"validator": NO_POLICY}, arguments.get("trust_code", False))
 
 
 def _set_up_agents(

@@ -78,7 +78,7 @@ def measure_envelope(
     budget = _choose_budget(options.tests, tolerate, info)
     with context.counting("finding the limits", budget):
         counts_repeats = kinds.LIMITS_WITHHELD.code in accept
-        screened = run_screening(sweep, subject.manifest, tolerate, budget, suspects)
+        screened = _run_screening(sweep, subject.manifest, tolerate, budget, suspects)
         result = _run_sweep(sweep, info, tolerate, budget - sweep.tests, counts_repeats)
     result = result.replace(screening=screened)
     notices = [*sample_notices(spec, info.input_space, 0, 0), *scorer.setup_notices()]
@@ -91,7 +91,7 @@ def min_envelope_tests(space: InputSpace) -> int:
     return _MIN_TESTS_PER_RAY * len(build_rays(space))
 
 
-def run_screening(
+def _run_screening(
     sweep: Sweep, manifest: Manifest, tolerate: float, budget: int, suspects: Collection[str] = ()
 ) -> Screening | None:
     """Chooses the rays that an envelope's `budget` is spent on; None if the coordinates are few."""
@@ -101,7 +101,12 @@ def run_screening(
     affordable = _CURVES_SHARE * (budget - tests) / usual_tests_per_ray(tolerate)
     capacity = screening.Capacity(int(affordable), int(affordable / _MIN_SHARE_OF_USUAL_TESTS))
     found = screening.screen(sweep, tests, capacity, check_names(manifest.environment), suspects)
-    units, effects = {c.name: c.unit for c in sweep.space.coordinates}, []
+    return with_plain_words(found, manifest)
+
+
+def with_plain_words(found: Screening, manifest: Manifest) -> Screening:
+    """Returns a screening with the meaning and the unit of each coordinate."""
+    units, effects = {c.name: c.unit for c in manifest.environment.input_space.coordinates}, []
     for effect in found.effects:
         meaning, unit = describe_coordinate(manifest.spec.env, effect.coordinate)
         effects.append(effect.replace(meaning=meaning, unit=units[effect.coordinate] or unit))

@@ -58,6 +58,7 @@ def envelope_page(envelope: Envelope, manifest: Manifest) -> Page:
         notices=envelope.notices,
         sections=[
             Section(_TITLE, _report_blocks(envelope)),
+            subject_text.suite_section(manifest),
             subject_text.untested_section(manifest),
         ],
     )

@@ -19,8 +19,10 @@ from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import SampleBlock
 from policyfuzz_services.domain.records import Cases, Outcome, Results
 from policyfuzz_services.domain.services import PolicyStore
-from policyfuzz_services.domain.spec import PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec, ResolvedSpec
+from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
+from policyfuzz_services.jobs.own_adapters import refuse_unlike_conditions
 from policyfuzz_services.jobs.regress import models
 from policyfuzz_services.jobs.regress import notices as kinds
 from policyfuzz_services.jobs.regress.evidence import Evidence, min_default_cases, weigh_evidence
@@ -68,7 +70,11 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
     notices += stale_agent_notices(directory, context, margin)
     manifest = directory.manifest.replace(spec=_fresh_spec(spec, options))
     evaluator = context.evaluator(manifest, directory.path, keep_errors=True, sensitivity=margin)
-    agents = _AgentPair(evaluator, new_agent)
+    new_evaluator = evaluator
+    if work.env:
+        own = _with_own_adapter(manifest, work.env, new_agent, context)
+        new_evaluator = context.evaluator(own, directory.path, keep_errors=True, sensitivity=margin)
+    agents = _AgentPair(evaluator, new_evaluator, new_agent)
     agents.check_runnable(random_cases.draw_sample_block(evaluator.simulation, spec, _TRIAL_CASES))
 
     options = options.replace(accept=[*spec.accept, *options.accept])
@@ -100,11 +106,13 @@ def regress(work: RegressSpec, context: JobContext) -> Regression:
 class _AgentPair:
     """Runs the old agent, which is the evaluator's own, and the new one on the same cases."""
 
-    def __init__(self, evaluator: Evaluator, new_agent: PolicySpec) -> None:
+    def __init__(self, evaluator: Evaluator, of_new: Evaluator, new_agent: PolicySpec) -> None:
+        """Takes the evaluator of each agent, which is one unless the new has its own adapter."""
         self.errors: list[str] = []
         """The message of each broken episode, which names its agent and its case."""
         self._evaluator, self._info = evaluator, evaluator.info
-        self._new_manifest = evaluator.manifest.with_spec(agent=new_agent, validator=None)
+        self._evaluators = {"old": evaluator, "new": of_new}
+        self._new_manifest = of_new.manifest.with_spec(agent=new_agent, validator=None)
         self._policies = {"old": evaluator.manifest.spec.agent, "new": new_agent}
         self._evidence = Counter[str]()
 
@@ -123,7 +131,9 @@ class _AgentPair:
         self.errors.clear()
         if self._info.repeatable:
             env = isolate_episodes_if_needed(self._new_manifest, self._evaluator.runner).spec.env
-            self._evaluator.manifest = self._evaluator.manifest.with_spec(env=env)
+            for evaluator in self._evaluators.values():
+                own = evaluator.manifest.spec.env.replace(one_at_a_time=env.one_at_a_time)
+                evaluator.manifest = evaluator.manifest.with_spec(env=own)
 
     def run_fresh(self, count: int) -> tuple[Scores, Scores, list[Notice]]:
         """Returns the old and the new agent's scores on new random cases, and notices about those.
@@ -186,7 +196,7 @@ class _AgentPair:
         """Runs the "old" or the "new" agent, and returns its results and its errors by row."""
         # One stored case decides a strict gate, and no check of a few episodes covers them all.
         cached = is_fresh or not self._new_manifest.spec.names_code
-        results = self._evaluator.run(cases, policy=self._policies[role], cached=cached)
+        results = self._evaluators[role].run(cases, policy=self._policies[role], cached=cached)
         evidence = count_evidence(results)
         self._evidence += evidence if is_fresh and role == "new" else crash_rule_evidence(evidence)
         errors = {
@@ -214,6 +224,17 @@ def _resolve_new_agent(work: RegressSpec, old: PolicySpec, policies: PolicyStore
     if "stochastic" not in work.stated:
         new = new.replace(stochastic=old.stochastic and not after.deterministic_because)
     return new if "wrappers" in work.stated else new.replace(wrappers=old.wrappers)
+
+
+def _with_own_adapter(
+    manifest: Manifest, env: EnvironmentSpec, agent: PolicySpec, context: JobContext
+) -> Manifest:
+    """Returns the manifest of a new agent in its own environment, if that gives the same cases."""
+    env = env.replace(one_at_a_time=env.one_at_a_time or manifest.spec.env.one_at_a_time)
+    own = manifest.with_spec(env=env, agent=agent)
+    own = own.replace(environment=context.backends.simulation.describe(own.spec.agent_env))
+    refuse_unlike_conditions(manifest, own)
+    return own
 
 
 def _fresh_spec(spec: ResolvedSpec, options: RegressOptions) -> ResolvedSpec:

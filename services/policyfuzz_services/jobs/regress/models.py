@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 from policyfuzz_services.domain.gates import Gate
 from policyfuzz_services.domain.model import Count, Model, Rate, Real, Whole, omitted_unless_set
 from policyfuzz_services.domain.notices.notice import WithNotices
-from policyfuzz_services.domain.spec import PolicySpec
+from policyfuzz_services.domain.spec import EnvironmentSpec, PolicySpec
 from policyfuzz_services.domain.statistics import Difference, PairedOutcomes
 from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.declaration import JobParameters
@@ -38,7 +38,7 @@ class RegressArguments(Options):
     """What users say about the two agents, from which the spec's `agent` is converted."""
 
     agent: Annotated[object, Option("SOURCE", python="positional")]
-    """The new agent, as for run; or a .yaml file with only `agent`, to give it `encoders`."""
+    """The new agent, as for run; or a .yaml file with only `agent`, or a robot's campaign file."""
     statistics: Annotated[Path | str | None, Option("FILE")] = None
     """The new agent's vecnormalize.pkl."""
     old_agent: Annotated[object, Option(command=None)] = None
@@ -87,6 +87,8 @@ class RegressSpec(JobParameters):
     options: RegressOptions = RegressOptions()
     junit: Annotated[str | None, Option("FILE.xml")] = None
     """Write the gate as JUnit XML."""
+    env: EnvironmentSpec | None = omitted_unless_set(None)
+    """The new agent's environment, if it has an adapter of its own."""
 
 
 class ModeChange(Model):

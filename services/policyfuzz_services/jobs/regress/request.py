@@ -7,6 +7,7 @@ from policyfuzz_services.agent.conversion.target_environment import WRAPPER_CHEC
 from policyfuzz_services.campaign_file.setup import Setup, stored_code
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import LIVE_PREFIX, NO_POLICY, PolicySpec
+from policyfuzz_services.jobs.own_adapters import is_robot_file
 from policyfuzz_services.jobs.regress.models import RegressSpec
 from policyfuzz_services.jobs.request import AnyJob, Host, Request, take_spec_fields
 from policyfuzz_services.runtime.files import expand_user_path
@@ -21,6 +22,8 @@ def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     new = {key: arguments.pop(key, None) for key in ("agent", "statistics", "workers")}
     old_agent = arguments.pop("old_agent", None)
     old_code = stored_code(trust_code, arguments | {"agent": old_agent})
+    if is_robot_file(new["agent"]):
+        return _own_adapter_request(job, fields, new, old_code, trust_code)
     file = _take_agent_file(new)
     setup = Setup.of(file, new | {"env": "stored"}, trust_code, live_prefix=f"{LIVE_PREFIX}new ")
     source = setup.stated.agent
@@ -51,6 +54,23 @@ def regress_request(job: AnyJob, arguments: dict[str, Any], server: str | None) 
     # The user named the new agent's code, which says nothing for code that the campaign names.
     named = (source.source, *(wrapper.name for wrapper in source.wrappers or ()), WRAPPER_CHECK)
     code = CodeAccess(trust_code, old_code.live | setup.code.live, named=named)
+    return Request(job, build, code, setup.stated.workers)
+
+
+def _own_adapter_request(
+    job: AnyJob, fields: dict[str, Any], new: dict[str, Any], code: CodeAccess, trust_code: bool
+) -> Request:
+    """Returns the request for a new agent that a robot's campaign file connects and sets up."""
+    setup = Setup.of(new.pop("agent"), new | {"validator": NO_POLICY}, trust_code)
+
+    def build(host: Host) -> RegressSpec:
+        """Converts and uploads the new agent and its robot, and returns the spec."""
+        spec = setup.spec(host.upload, host.describe)
+        if not spec.agent:
+            raise SetupError("The new agent's file names no agent.")
+        stated: Any = ["wrappers", "stochastic", "frame_stack", "statistics"]
+        return RegressSpec(agent=spec.agent, env=spec.env, stated=stated, **fields)
+
     return Request(job, build, code, setup.stated.workers)
 
 

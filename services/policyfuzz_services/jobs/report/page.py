@@ -39,7 +39,12 @@ def campaign_page(
     finding = findings.finding_sentences(profile, estimate, first_crash, verdicts.ended, place)
     return Page(
         title=subject_text.title(profile.manifest),
-        finding=[*verdicts.opening(), *finding, *motion_sentences(motion)],
+        finding=[
+            *verdicts.opening(),
+            *finding,
+            *motion_sentences(motion),
+            *subject_text.suite_lines(profile.manifest),
+        ],
         verdicts=verdicts.table(),
         gate=verdicts.gate,
         notices=findings.campaign_notices(profile, evidence),
@@ -47,6 +52,7 @@ def campaign_page(
             motion_section(motion),
             *job_sections,
             history_section(evidence),
+            subject_text.suite_section(profile.manifest),
             subject_text.untested_section(profile.manifest, untested),
             Section("The crashes", [*crash_plots, _first_crashes_table(profile)]),
             Section(

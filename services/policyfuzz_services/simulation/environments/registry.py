@@ -1,6 +1,8 @@
 """Builds the environment that a spec names: a benchmark, a robot, a plug-in or a Gymnasium id."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
 
 from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.environment import Environment
@@ -16,6 +18,8 @@ from policyfuzz_services.domain.summary import Finding
 from policyfuzz_services.domain.times import horizon_in_steps
 from policyfuzz_services.robot.scripts.spec import SCRIPT
 from policyfuzz_services.robot.spec import QUADRUPED, ROBOT
+from policyfuzz_services.robot.suite.profile import measure_profile
+from policyfuzz_services.robot.suite.resolution import make_with_suite
 from policyfuzz_services.runtime.user_code import CodeAccess, find_plugin, list_plugins
 
 _GROUP = "policyfuzz.environments"
@@ -45,13 +49,9 @@ def make_environment(
     `fetch` returns a stored file by its hash.
     """
     try:
-        is_timed = spec.horizon_seconds and not (spec.horizon or spec.is_robot)
-        # With one step at first, to learn how long that takes.
-        environment = _make_by_name(spec.replace(horizon=1) if is_timed else spec, code, fetch)
-        if is_timed and spec.horizon_seconds:
-            step_seconds = spec.step_seconds or environment.step_seconds
-            spec = spec.replace(horizon=horizon_in_steps(spec.horizon_seconds, step_seconds))
-            environment = _make_by_name(spec, code, fetch)
+        if spec.has_unresolved_suite:
+            return _make_with_suite(spec, code, fetch)
+        environment, spec = _make_inner(spec, code, fetch)
         if spec.has_scenario or environment.info.requirements:
             from policyfuzz_services.rollout.scenario import Scenario
 
@@ -87,6 +87,28 @@ def examine_plugin(spec: EnvironmentSpec, environment: Environment) -> Iterator[
     for key, is_stated in stated_keys.items():
         if is_stated:
             yield Finding.of(key, PLUGIN_SETTING_UNCONFIRMED(env=spec.name, key=key))
+
+
+def _make_inner(
+    spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None
+) -> tuple[Environment, EnvironmentSpec]:
+    """Returns the environment without its scenario, and the spec with its horizon in steps."""
+    is_timed = spec.horizon_seconds and not (spec.horizon or spec.is_robot)
+    # With one step at first, to learn how long that takes.
+    environment = _make_by_name(spec.replace(horizon=1) if is_timed else spec, code, fetch)
+    if is_timed and spec.horizon_seconds:
+        step_seconds = spec.step_seconds or environment.step_seconds
+        spec = spec.replace(horizon=horizon_in_steps(spec.horizon_seconds, step_seconds))
+        environment = _make_by_name(spec, code, fetch)
+    return environment, spec
+
+
+def _make_with_suite(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
+    """Measures the undisturbed robot, and returns it with the entries of its suite."""
+    bare, _ = _make_inner(spec.replace(disturbances={}), code, fetch)
+    with closing(bare):
+        profile = measure_profile(bare, spec)
+        return make_with_suite(spec, profile, partial(make_environment, code=code, fetch=fetch))
 
 
 def _make_by_name(spec: EnvironmentSpec, code: CodeAccess, fetch: Fetch | None) -> Environment:
