@@ -311,7 +311,7 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TensorKind, str]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class RobotInfo(_message.Message):
-    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat", "task", "endings", "motion_steps", "trunk_bodies")
+    __slots__ = ("joints", "joint_ids", "actuator_ids", "depths", "term_sizes", "decimation", "timestep", "fallen_height", "is_flat", "task", "endings", "motion_steps", "trunk_bodies", "torque_limits", "continuous_torques")
     JOINTS_FIELD_NUMBER: _ClassVar[int]
     JOINT_IDS_FIELD_NUMBER: _ClassVar[int]
     ACTUATOR_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -325,6 +325,8 @@ class RobotInfo(_message.Message):
     ENDINGS_FIELD_NUMBER: _ClassVar[int]
     MOTION_STEPS_FIELD_NUMBER: _ClassVar[int]
     TRUNK_BODIES_FIELD_NUMBER: _ClassVar[int]
+    TORQUE_LIMITS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUOUS_TORQUES_FIELD_NUMBER: _ClassVar[int]
     joints: _containers.RepeatedScalarFieldContainer[str]
     joint_ids: _containers.RepeatedScalarFieldContainer[int]
     actuator_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -338,4 +340,6 @@ class RobotInfo(_message.Message):
     endings: _containers.RepeatedScalarFieldContainer[str]
     motion_steps: int
     trunk_bodies: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ..., task: _Optional[str] = ..., endings: _Optional[_Iterable[str]] = ..., motion_steps: _Optional[int] = ..., trunk_bodies: _Optional[_Iterable[str]] = ...) -> None: ...
+    torque_limits: _containers.RepeatedScalarFieldContainer[float]
+    continuous_torques: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, joints: _Optional[_Iterable[str]] = ..., joint_ids: _Optional[_Iterable[int]] = ..., actuator_ids: _Optional[_Iterable[int]] = ..., depths: _Optional[_Iterable[int]] = ..., term_sizes: _Optional[_Iterable[int]] = ..., decimation: _Optional[int] = ..., timestep: _Optional[float] = ..., fallen_height: _Optional[float] = ..., is_flat: bool = ..., task: _Optional[str] = ..., endings: _Optional[_Iterable[str]] = ..., motion_steps: _Optional[int] = ..., trunk_bodies: _Optional[_Iterable[str]] = ..., torque_limits: _Optional[_Iterable[float]] = ..., continuous_torques: _Optional[_Iterable[float]] = ...) -> None: ...

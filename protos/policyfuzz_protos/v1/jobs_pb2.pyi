@@ -146,20 +146,22 @@ class SignoffOptions(_message.Message):
     def __init__(self, at_most: _Optional[float] = ..., tolerate: _Optional[float] = ..., tests: _Optional[int] = ..., time: _Optional[float] = ..., accept: _Optional[_Iterable[str]] = ..., fail_on: _Optional[str] = ...) -> None: ...
 
 class ReplaySpec(_message.Message):
-    __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot")
+    __slots__ = ("campaign", "ids", "every_crash", "reruns", "video", "plot", "signals")
     CAMPAIGN_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     EVERY_CRASH_FIELD_NUMBER: _ClassVar[int]
     RERUNS_FIELD_NUMBER: _ClassVar[int]
     VIDEO_FIELD_NUMBER: _ClassVar[int]
     PLOT_FIELD_NUMBER: _ClassVar[int]
+    SIGNALS_FIELD_NUMBER: _ClassVar[int]
     campaign: str
     ids: _containers.RepeatedScalarFieldContainer[int]
     every_crash: bool
     reruns: int
     video: str
     plot: str
-    def __init__(self, campaign: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., every_crash: bool = ..., reruns: _Optional[int] = ..., video: _Optional[str] = ..., plot: _Optional[str] = ...) -> None: ...
+    signals: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, campaign: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., every_crash: bool = ..., reruns: _Optional[int] = ..., video: _Optional[str] = ..., plot: _Optional[str] = ..., signals: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TriageSpec(_message.Message):
     __slots__ = ("campaign", "options")

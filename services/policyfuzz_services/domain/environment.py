@@ -44,6 +44,8 @@ class RobotInfo(Model):
     endings: list[str] = Field(default_factory=lambda: ["fall"])
     motion_steps: int = omitted_unless_set(0)
     trunk_bodies: list[str] = omitted_unless_set([])
+    torque_limits: list[float] = omitted_unless_set([])
+    continuous_torques: list[float] = omitted_unless_set([])
 
 
 class ScriptInfo(Model):

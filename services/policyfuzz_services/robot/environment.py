@@ -248,5 +248,7 @@ class RobotEnvironment(Environment):
                 endings=list(setup.endings),
                 motion_steps=setup.task.motion_steps,
                 trunk_bodies=robot.trunk_bodies(),
+                torque_limits=np.nan_to_num(robot.torque_limits, posinf=0).tolist(),
+                continuous_torques=np.nan_to_num(setup.continuous_torques, posinf=0).tolist(),
             ),
         )

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.errors import EpisodeError, SetupError
 from policyfuzz_services.domain.failures import broken_requirement_names, margin_name
 from policyfuzz_services.domain.records import Cases, Needs, Outcome, Results
@@ -19,6 +19,7 @@ from policyfuzz_services.jobs.replay.video import (
     stored_test_pane,
     write_video,
 )
+from policyfuzz_services.jobs.signal_probe import SignalProbe
 from policyfuzz_services.metrics.store.directory import IS_CRASH, CampaignDirectory
 from policyfuzz_services.metrics.store.segments import (
     actions_from_table,
@@ -43,6 +44,8 @@ def replay(work: ReplaySpec, context: JobContext) -> Replay:
     if (work.video or work.plot) and (work.every_crash or len(work.ids) > 1):
         raise SetupError(f"A {picture} shows one test; name its id, or none for the first crash.")
     refuse_unknown_formats(work.video, work.plot)
+    if work.signals and not work.plot:
+        raise SetupError("--signal adds to a plot; name its file with --plot.")
     chosen = None if work.every_crash else select_tests(directory, work.ids)
     if (work.video or work.plot) and not chosen:
         raise SetupError(f"{work.campaign} holds no crash to show; name the id of another test.")
@@ -53,7 +56,11 @@ def replay(work: ReplaySpec, context: JobContext) -> Replay:
         for table in filter(len, _crash_tables(directory) if chosen is None else [chosen]):
             total = _replay_table(total, evaluator, table, lists_broken=chosen is not None)
     if work.plot:
-        write_plot(evaluator, cases_from_table(chosen, evaluator.info), Path(work.plot))
+        case, added = cases_from_table(chosen, evaluator.info), {}
+        if work.signals:
+            (trace,) = SignalProbe(evaluator.manifest, work.signals, context, None).run(case)
+            added = dict(zip(work.signals, trace.values.T, strict=True))
+        write_plot(evaluator, case, Path(work.plot), added)
         total = total.replace(plot=work.plot)
     if work.video:
         context.progress("filming")
@@ -78,12 +85,12 @@ def select_tests(directory: CampaignDirectory, ids: Sequence[int]) -> pa.Table:
     return pa.concat_tables(directory.tables(where=pc.field("id").isin(list(ids))))
 
 
-def write_plot(evaluator: Evaluator, case: Cases, file: Path) -> None:
-    """Runs the agent on one case, and writes a PNG of the episode's signals."""
+def write_plot(evaluator: Evaluator, case: Cases, file: Path, added: Arrays | None = None) -> None:
+    """Runs the agent on one case, and writes a PNG of its signals and the `added` ones."""
     # Late, since Matplotlib is slow to import.
     from policyfuzz_services.jobs.replay.plots import plot_case
 
-    write_atomically(file, plot_case(evaluator, case))
+    write_atomically(file, plot_case(evaluator, case, added))
 
 
 def _crash_tables(directory: CampaignDirectory) -> Iterator[pa.Table]:

@@ -27,6 +27,10 @@ class ReplaySpec(JobParameters):
     """Film one test: .gif, .mp4, or .zip for frames."""
     plot: Annotated[str | None, Option("FILE")] = omitted_unless_set(None)
     """Plot one test's signals, as .png."""
+    signals: Annotated[list[str], Option("NAME", flag="--signal")] = omitted_unless_set(
+        [], max_length=8
+    )
+    """Add a signal to the plot, such as joint.left_knee_joint.torque."""
     reruns: Annotated[Whole, Option("N")] = Field(default=0, le=10_000)
     """For a stochastic agent, also run each test so many times with other noise."""
 

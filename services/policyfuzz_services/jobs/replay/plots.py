@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
-from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.failures import (
     UNBOUNDED,
@@ -68,13 +68,13 @@ class _Panel:
     """Whether the comparison that it shows is true throughout."""
 
 
-def plot_case(evaluator: Evaluator, case: Cases) -> bytes:
-    """Runs the agent on one case, and returns a PNG of the episode's signals over time."""
+def plot_case(evaluator: Evaluator, case: Cases, added: Arrays | None = None) -> bytes:
+    """Runs the agent on one case, and returns a PNG of its signals and the `added` ones."""
     info = evaluator.info
     results = evaluator.run(case, needs=Needs(trajectories="all", signals=True))
     info.refuse_errors(case, results)
     labels = state_labels(evaluator.manifest.spec.agent_env, info)
-    return _plot_episode(info, results, labels, info.show_case(case, 0))
+    return _plot_episode(info, results, labels, info.show_case(case, 0), added or {})
 
 
 def state_plot_frames(
@@ -94,7 +94,7 @@ def state_plot_frames(
 
 @canvas.plot_style()
 def _plot_episode(
-    info: EnvironmentInfo, results: Results, labels: Sequence[str], title: str
+    info: EnvironmentInfo, results: Results, labels: Sequence[str], title: str, added: Arrays
 ) -> bytes:
     """Returns a PNG of the one episode in `results`, which has its trajectory and signals.
 
@@ -108,6 +108,7 @@ def _plot_episode(
     # Where there are too many, the comparisons that do not hold must stay.
     kept = sorted(range(len(panels)), key=lambda place: panels[place].holds)[:_MOST_PANELS]
     panels = [*(panels[place] for place in sorted(kept)), *_ending_panels(info, results, signals)]
+    panels[:0] = (_Panel(name, {name.rpartition(".")[2]: line}) for name, line in added.items())
     if not panels:
         states = np.nan_to_num(trajectory.states, posinf=0, neginf=0)
         indices = _most_unusual_values(states[-1], states)

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from policyfuzz_services.jobs.joints.models import JOINTS
+from policyfuzz_services.jobs.joints.report import joint_sentences, joints_section
 from policyfuzz_services.jobs.report import findings, plots
 from policyfuzz_services.jobs.report.evidence import Evidence, Verdicts, history_section
 from policyfuzz_services.metrics.analysis.crashes import METRICS
@@ -29,6 +31,7 @@ def campaign_page(
     summary, envelope, estimate = profile.summary, evidence.envelope, evidence.estimate
     verdicts = Verdicts(profile, evidence, read_ending_counts(directory))
     motion = read_motion_evidence(directory, estimate.motion if estimate else None)
+    joints = JOINTS.latest(directory.path)
     untested = untested_motion_sentences(motion)
     untested += findings.missing_measurements(profile, envelope, estimate)
     by_strategy = {summary.strategy: [profile]}
@@ -43,6 +46,7 @@ def campaign_page(
             *verdicts.opening(),
             *finding,
             *motion_sentences(motion),
+            *joint_sentences(joints),
             *subject_text.suite_lines(profile.manifest),
         ],
         verdicts=verdicts.table(),
@@ -51,6 +55,7 @@ def campaign_page(
         sections=[
             motion_section(motion),
             *job_sections,
+            joints_section(joints),
             history_section(evidence),
             subject_text.suite_section(profile.manifest),
             subject_text.untested_section(profile.manifest, untested),

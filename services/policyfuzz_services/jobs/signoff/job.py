@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,6 +22,8 @@ from policyfuzz_services.jobs.envelope.job import measure_envelope, min_envelope
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, EnvelopeOptions
 from policyfuzz_services.jobs.estimate.job import apply_gate, measure_failure_rate
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, EstimateOptions
+from policyfuzz_services.jobs.joints.job import measure_joints
+from policyfuzz_services.jobs.joints.models import JOINTS, Joints
 from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.report.job import campaign_report
 from policyfuzz_services.jobs.scores import ScoredCases
@@ -39,7 +42,7 @@ from policyfuzz_services.rollout.random_cases import has_fixed_env_seed
 from policyfuzz_services.runtime.files import write_atomically
 from policyfuzz_services.runtime.identity import with_current_versions
 
-Result = TypeVar("Result", Triage, Envelope, Estimate)
+Result = TypeVar("Result", Triage, Envelope, Estimate, Joints)
 
 _MIN_ESTIMATE_TESTS, _MAX_ENVELOPE_TESTS = 20, 200_000
 # Besides its search for causes, a triage runs about so many times its option `cases`.
@@ -58,7 +61,7 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
     summary = stages.run_campaign(began)
-    triage = stages.run_triage()
+    joints, triage = stages.run_joints(), stages.run_triage()
     envelope = stages.run_envelope(triage)
     accept = [*(work.spec or directory.manifest.spec).accept, *options.accept]
     estimate = apply_gate(stages.run_estimate(), options.at_most, accept)
@@ -85,6 +88,7 @@ def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
         triage=located(triage, directory),
         envelope=envelope.replace(folder=name) if envelope else None,
         estimate=estimate.replace(folder=name),
+        joints=joints,
         report=report,
         spent=stages.plan.spent,
     )
@@ -109,6 +113,14 @@ class _Stages:
         # What a stale sign-off measures must not count once the change has been undone.
         self._update_plan(identity=None if self._is_stale else self.current_identity())
         return self.directory.summary()
+
+    def run_joints(self) -> Joints | None:
+        """Returns the hottest joint and the first to shake; None if there is no robot."""
+        if not self.directory.manifest.environment.robot:
+            return None
+        return self._load_or_run(
+            "joints", JOINTS, partial(measure_joints, self.directory, self._context)
+        )
 
     def run_triage(self) -> Triage:
         """Returns a triage of the campaign: a stored one that still holds, or else a new one."""

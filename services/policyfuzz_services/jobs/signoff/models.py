@@ -14,6 +14,7 @@ from policyfuzz_services.domain.summary import FORMAT, Identity, Summary
 from policyfuzz_services.jobs.declaration import OUTPUT, FileReference, refuse_existing_file
 from policyfuzz_services.jobs.envelope.models import Envelope, Tolerate
 from policyfuzz_services.jobs.estimate.models import Estimate
+from policyfuzz_services.jobs.joints.models import Joints
 from policyfuzz_services.jobs.measurement import MeasurementSpec
 from policyfuzz_services.jobs.options import Option, Options
 from policyfuzz_services.jobs.report.models import Report
@@ -162,6 +163,8 @@ class Signoff(Decision):
     envelope: Envelope | None
     """The envelope; None if nothing has a range to sweep."""
     estimate: Estimate
+    joints: Joints | None = omitted_unless_set(None)
+    """For a robot, the joint that runs hottest and the one that shakes first."""
     report: Report
     spent: dict[str, Spent]
 

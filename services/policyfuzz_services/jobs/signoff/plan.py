@@ -24,12 +24,15 @@ from policyfuzz_services.jobs.signoff.models import (
     SignoffOptions,
     SignoffPlan,
     SignoffSpec,
+    Spent,
 )
 from policyfuzz_services.jobs.signoff.notices import SIGNOFF_MOVED, SIGNOFF_OVERRAN
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.rollout.random_cases import refuse_biased_sampling
 
 STAGE_SHARES = {"campaign": 0.25, "triage": 0.25, "envelope": 0.3, "estimate": 0.2}
+# A robot's joints are measured after the campaign, at the cost of the later stages.
+_JOINTS_SHARE = 0.05
 _MIN_TESTS = 200
 _DEFAULT_TESTS, _MIN_DEFAULT_SECONDS = 200_000, 30
 _REPORT_SHARE_OF_TIME = 0.04
@@ -70,17 +73,24 @@ def make_plan(work: SignoffSpec, directory: CampaignDirectory, context: JobConte
 
 def stage_budget(stage: str, plan: SignoffPlan, campaign: Summary) -> int:
     """Returns the episodes for a stage that is about to begin."""
+    if stage == "joints":
+        affordable = (plan.options.time or 0) * campaign.tests / campaign.seconds
+        return int(_JOINTS_SHARE * (plan.options.tests or affordable))
     options, spent, share = plan.options, plan.total, STAGE_SHARES[stage]
+    joints = plan.spent.get("joints", Spent(episodes=0, seconds=0))
+    share_of_later = share / (1 - STAGE_SHARES["campaign"])
     share_of_rest = share / sum(list(STAGE_SHARES.values())[list(STAGE_SHARES).index(stage) :])
     if options.tests:
-        return int(max(share_of_rest * (options.tests - spent.episodes), share * options.tests))
+        least = share * options.tests - share_of_later * joints.episodes
+        return int(max(share_of_rest * (options.tests - spent.episodes), least))
     assert options.time
     pace = campaign.tests / campaign.seconds
     # The envelope's episodes are most like the estimate's, unless they came from the cache.
     if swept := plan.spent.get("envelope"):
         pace = min(swept.episodes / swept.seconds, 2 * pace)
     usable = (1 - _REPORT_SHARE_OF_TIME) * options.time
-    episodes = pace * max(share_of_rest * (usable - spent.seconds), share * usable)
+    least = max(0, share * usable - share_of_later * joints.seconds)
+    episodes = pace * max(share_of_rest * (usable - spent.seconds), least)
     if stage == "estimate":
         # The gate rests on it, so it also keeps its share of the episodes, however slow they are.
         episodes = max(episodes, spent.episodes * share / (1 - share))

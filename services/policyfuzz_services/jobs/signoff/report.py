@@ -5,6 +5,7 @@ from pathlib import Path
 from policyfuzz_services.jobs.envelope import report as envelope_report
 from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.estimate.report import rate_gate_reason, rate_gate_suites, rate_text
+from policyfuzz_services.jobs.joints.report import joint_command_lines
 from policyfuzz_services.jobs.signoff.models import Decision, Signoff
 from policyfuzz_services.jobs.triage.report import mode_heading
 from policyfuzz_services.reporting import notice_text
@@ -26,6 +27,8 @@ def format_signoff(signoff: Signoff) -> list[str]:
         lines += [*envelope_report.mildest_sentences(envelope), ""]
     if signoff.triage.modes:
         lines += [*map(mode_heading, signoff.triage.modes), ""]
+    if commands := joint_command_lines(signoff.joints, shell_quote(Path(signoff.directory))):
+        lines += [*commands, ""]
     stages = [
         f"{stage} {format_count(spent.episodes, 'test')} in {spent.seconds:,.0f} s"
         for stage, spent in signoff.spent.items()

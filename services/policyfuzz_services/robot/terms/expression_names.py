@@ -60,7 +60,7 @@ def read(path: Sequence[str], state: RobotState) -> Array:
         case ["joint", name, value]:
             return _squeezed(read_joints(state, name, value))
         case ["body", name, value] if value in LINK_VALUES:
-            return read_link(state, robot.body_named(name, "an expression"), value)
+            return read_link(state.true, robot.body_named(name, "an expression"), value)
         case ["body", name, part]:
             return _frame_part(state, robot.body_named(name, "an expression"), None, part)
         case ["site", name, part]:

@@ -156,6 +156,7 @@ def read_joints(state: RobotState, name: str, value: str) -> Array:
         raise SetupError(
             f"The policy does not drive {name!r:.60}, so it has only .angle and .velocity."
         )
+    state = state.true
     if (key := f"joints' {value}") not in state.values:
         state.values[key] = JOINT_VALUES[value](state)
     is_rating = value == "sustained_torque_share"
