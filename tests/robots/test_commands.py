@@ -65,6 +65,8 @@ def test_a_motion_with_two_endings_is_reported_by_its_names_and_times(cli, monke
     assert "weakest from 0.2 to 0.4 s" in finding and "weakest" in cli("show", "c").stdout
     modes = {mode.get("ending") or mode["requirement"] for mode in signoff["triage"]["modes"]}
     assert modes >= {"fall", "too_far", "follows_motion"}
+    assert signoff["joints"]["episodes"] == signoff["spent"]["joints"]["episodes"]
+    assert cli("signoff", "c", "--json").json["joints"] == signoff["joints"]
 
     tests = policyfuzz.Campaign("c").tests().to_pylist()
     far = [t["id"] for t in tests if t["extra_too_far_margin"] < 0 <= t["extra_fall_margin"]]
@@ -74,6 +76,8 @@ def test_a_motion_with_two_endings_is_reported_by_its_names_and_times(cli, monke
         str(far[0]): ["too_far"]
     }
     assert "too_far_margin" in drawn and "fall_margin" not in drawn
+    cli("replay", "c", far[0], "--plot=p.png", "--signal=joint.a.rms_torque")
+    assert "rms_torque" in drawn
     count = sum(test["extra_too_far_margin"] < 0 for test in tests)
     assert f"too_far in {count} tests" in finding
     with folder_site(Path.cwd()) as site:

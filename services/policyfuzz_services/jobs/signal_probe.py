@@ -64,7 +64,7 @@ class SignalProbe:
 
     def run(self, cases: Cases) -> list[SignalTrace]:
         """Returns the trace of each case."""
-        traces, needs = [], Needs(trajectories="all", signals=True)
+        traces, needs = list[SignalTrace](), Needs(trajectories="all", signals=True)
         for batch in split_for_memory(cases, self.evaluator.info):
             parts = []
             for evaluator, columns in self._runs:

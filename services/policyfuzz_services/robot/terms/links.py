@@ -11,7 +11,7 @@ import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.robot.rotations import norms, rotate_vectors
+from policyfuzz_services.robot.rotations import last_axis_sums, norms, rotate_vectors
 from policyfuzz_services.robot.state import RobotState
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def impact_force(state: RobotState, link: int) -> Array:
         raise SetupError(
             f"{name!r} does not move or has no geom that collides, so it has no impact."
         )
-    return np.asarray(norms(sum(sensors[..., of_body] for of_body in columns[link])).max(axis=1))
+    return np.asarray(norms(last_axis_sums(sensors[..., columns[link].T])).max(axis=1))
 
 
 def _geom_outline(model: Any, geom: int) -> tuple[Array, float]:
