@@ -14,7 +14,8 @@ from benchmarks.measuring import Sheet, campaign
 from tests.scripts.catalogue import FOLDER, STYLES, Style
 
 _CALLS = 500
-_SCRIPT_TESTS, _DERIVED_TESTS = "--tests=384", "--tests=2304"
+# The files are as init writes them, but the slower campaign is shorter.
+_SCRIPT_TESTS, _DERIVED_TESTS = "--tests=256", "--tests=1000"
 
 
 def measure(sheet: Sheet) -> None:
