@@ -238,8 +238,8 @@ class Substeps(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
-        """Returns the observations from `substeps` physics steps ago, after each step."""
+    def earlier_observations(self, rows: Array, columns: Array, substeps: Array) -> Arrays:
+        """Returns observations whose `columns` are from `substeps` physics steps ago."""
 
 
 Rehearsal: TypeAlias = Callable[[Physics, Substeps], Callable[[Array], Array]]

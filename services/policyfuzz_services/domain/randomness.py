@@ -1,19 +1,27 @@
 """Reproducible randomness: hashes of cases, the streams of a seed, and noise for each episode."""
 
 from enum import IntEnum, unique
+from functools import lru_cache, partial
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.state import stored_keys
 
+# As arrays, since NumPy converts a scalar anew in each operation, and noise is drawn in every step.
+_uint64 = partial(np.array, dtype=np.uint64)
+_INCREMENT, _LAST_SHIFT, _SPARE_BITS = map(_uint64, (0x9E3779B97F4A7C15, 31, 12))
+_ROUNDS = (_uint64(30), _uint64(0xBF58476D1CE4E5B9)), (_uint64(27), _uint64(0x94D049BB133111EB))
+
 
 def splitmix64(values: Array) -> Array:
     """Scrambles uint64 values one to one, by a step of the SplitMix64 generator."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(values ^ (values >> np.uint64(31)))
+    values = values + _INCREMENT
+    for shift, factor in _ROUNDS:
+        values ^= values >> shift
+        values *= factor
+    values ^= values >> _LAST_SHIFT
+    return np.asarray(values)
 
 
 def hash_rows(rows: Array, seeds: Array) -> Array:
@@ -112,14 +120,27 @@ class EpisodeNoise:
     def uniform(self, rows: Array, size: int) -> Array:
         """Draws `size` numbers strictly between 0 and 1 for each of the episodes `rows`."""
         self._streams[rows] = streams = splitmix64(self._streams[rows])
-        bits = splitmix64(streams[:, None] ^ splitmix64(np.arange(size, dtype=np.uint64)))
-        return np.asarray(((bits >> np.uint64(12)) + 0.5) / 2**52)
+        return _uniform_numbers(streams, size)
 
     def normal(self, rows: Array, size: int) -> Array:
         """Draws `size` standard normal numbers for each of the episodes `rows`."""
-        radius = np.sqrt(-2 * np.log(self.uniform(rows, size)))
-        return np.asarray(radius * np.cos(2 * np.pi * self.uniform(rows, size)))
+        first = splitmix64(self._streams[rows])
+        self._streams[rows] = second = splitmix64(first)
+        radii, turns = _uniform_numbers(np.array([first, second]), size)
+        return np.asarray(np.sqrt(-2 * np.log(radii)) * np.cos(2 * np.pi * turns))
 
     def gumbel(self, rows: Array, size: int) -> Array:
         """Draws `size` Gumbel numbers for each episode, which make an argmax of logits a sample."""
         return np.asarray(-np.log(-np.log(self.uniform(rows, size))))
+
+
+def _uniform_numbers(streams: Array, size: int) -> Array:
+    """Returns `size` numbers strictly between 0 and 1 for each stream, along a new last axis."""
+    bits = splitmix64(streams[..., None] ^ _salts(size)) >> _SPARE_BITS
+    return np.asarray((bits.view(np.int64) + 0.5) * 2.0**-52)
+
+
+@lru_cache(maxsize=64)
+def _salts(size: int) -> Array:
+    """Returns the numbers that set the elements of one draw apart."""
+    return splitmix64(np.arange(size, dtype=np.uint64))

@@ -45,7 +45,7 @@ class RobotEpisodes(Episodes, Substeps):
         state = self.batch.sensor_errors.sense(self.batch.state)
         if state is self.batch.state:
             return observations
-        self._frames = self._frame.read(state)
+        self._frames = self._frame.reread(state, self._frames, self._frame.measured)
         return {OBSERVATION: self._frames}
 
     def present(self, rows: Array, observations: Arrays) -> Arrays:
@@ -97,13 +97,15 @@ class RobotEpisodes(Episodes, Substeps):
     def jitter_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         self.batch.targets.jitter(rows, columns, substeps)
 
-    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+    def earlier_observations(self, rows: Array, columns: Array, substeps: Array) -> Arrays:
         """Returns the frames from `substeps` physics steps ago, built from recorded states."""
         late, state = self.batch.earlier_state(substeps)
         if state is None:
             return {OBSERVATION: self._frames}
         frames = self._frames.copy()
-        frames[late] = self._frame.read(self.batch.sensor_errors.sense(state))
+        frames[late] = self._frame.reread(
+            self.batch.sensor_errors.sense(state), frames[late], columns
+        )
         return {OBSERVATION: frames}
 
     def close(self) -> None:

@@ -12,6 +12,20 @@ from policyfuzz_services.domain.batches import Array
 _CONJUGATE = np.array([1.0, -1.0, -1.0, -1.0])
 
 
+def _places(words: str) -> Array:
+    """Returns a row of indices into `_with_negatives` for each word; capitals are negatives."""
+    return np.array([["wxyzWXYZ".index(letter) for letter in word] for word in words.split()])
+
+
+# Tables in place of formulas, since a small batch pays for each call of NumPy and not for its size.
+_PRODUCT_FACTORS = _places("wxyz XwZy YzwX ZYxw")
+"""What the first quaternion's w, x, y and z are multiplied by, for each part of the product."""
+_MATRIX_FACTORS = _places("YyZz xywz xzWy  xyWz XxZz yzwx  xzwy yzWx XxYy").T
+"""A rotation matrix is the identity plus 2 (ab + cd), with these factors, column by column."""
+# Adding a negative zero changes no bit of any number.
+_IDENTITY = np.where(np.eye(3), 1.0, -0.0).reshape(9, 1)
+
+
 def last_axis_sums(values: Array) -> Array:
     """Returns the sums along the last axis, each added from its first element to its last."""
     return np.asarray(np.cumsum(values, axis=-1)[..., -1])
@@ -29,15 +43,8 @@ def conjugate(quaternions: Array) -> Array:
 
 def quaternion_product(first: Array, second: Array) -> Array:
     """Returns the products of two arrays of quaternions that have as many axes, or are single."""
-    (a, b, c, d), (w, x, y, z) = first.T, second.T
-    return np.array(
-        [
-            a * w - b * x - c * y - d * z,
-            a * x + b * w + c * z - d * y,
-            a * y - b * z + c * w + d * x,
-            a * z + b * y - c * x + d * w,
-        ]
-    ).T
+    terms = first[..., None] * _with_negatives(second)[..., _PRODUCT_FACTORS]
+    return np.asarray(terms[..., 0, :] + terms[..., 1, :] + terms[..., 2, :] + terms[..., 3, :])
 
 
 def rotate_vectors(quaternions: Array, vectors: Array) -> Array:
@@ -54,13 +61,14 @@ def in_frame(quaternions: Array, vectors: Array) -> Array:
 
 def rotation_matrices(quaternions: Array) -> Array:
     """Returns the 3 x 3 matrix of each unit quaternion, on the last two axes."""
-    w, x, y, z = quaternions.T
-    columns = [
-        [1 - 2 * (y * y + z * z), 2 * (x * y + w * z), 2 * (x * z - w * y)],
-        [2 * (x * y - w * z), 1 - 2 * (x * x + z * z), 2 * (y * z + w * x)],
-        [2 * (x * z + w * y), 2 * (y * z - w * x), 1 - 2 * (x * x + y * y)],
-    ]
-    return np.array(columns).T
+    a, b, c, d = _with_negatives(quaternions).T.reshape(8, -1)[_MATRIX_FACTORS]
+    columns = _IDENTITY + 2 * (a * b + c * d)
+    return np.asarray(columns.reshape(3, 3, *quaternions.T.shape[1:]).T)
+
+
+def _with_negatives(quaternions: Array) -> Array:
+    """Returns w, x, y and z, followed by their negatives."""
+    return np.concatenate([quaternions, -quaternions], axis=-1)
 
 
 def apply_matrices(matrices: Array, vectors: Array) -> Array:

@@ -35,7 +35,7 @@ class RobotSensors(Sensors):
         self._frame, self._new_batch, self.joint_count = frame, new_batch, robot.model.njnt
         self._scales, groups = frame.scales.copy(), defaultdict(list)
         for term, span in frame.term_columns:
-            if not quantities.is_measured(term, setup.spec.quantities):
+            if span.start not in frame.measured:
                 continue
             columns = np.array(span)
             if zeroed := term.parameters.get("zeroed"):

@@ -14,6 +14,7 @@ from policyfuzz_services.domain import limits
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import EpisodeError, LimitError, SetupError
 from policyfuzz_services.domain.spaces import OBSERVATION
+from policyfuzz_services.robot.sensors.quantities import is_measured
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms.registry import OBSERVATIONS, TermFunction
@@ -27,6 +28,13 @@ class _FramePart:
     term: Term
     read: TermFunction
     columns: range
+
+    def values(self, state: RobotState) -> Array:
+        """Returns the term's clipped values, before its scale."""
+        values, size = self.read(state.stale if self.term.stale else state), len(self.columns)
+        if values.shape != (len(state.rows), size):
+            raise EpisodeError(f"The term {self.term.label} should always give {size} numbers.")
+        return _clip(values, self.term.clip)
 
 
 class ObservationFrame:
@@ -53,6 +61,10 @@ class ObservationFrame:
         scales = [np.resize(part.term.scale, len(part.columns)) for part in self._parts]
         self.scales = np.concatenate(scales)
         """The factor on each value of a frame."""
+        measured = (p.columns for p in self._parts if is_measured(p.term, spec.quantities))
+        self.measured = np.array([column for columns in measured for column in columns], int)
+        """The columns of the terms that need a sensor."""
+        self._parts_with: dict[bytes, list[_FramePart]] = {}
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -68,13 +80,20 @@ class ObservationFrame:
         """Returns one frame for each episode: the terms' values, clipped, scaled and joined."""
         frame = np.empty((len(state.rows), len(self.names)))
         for part in self._parts:
-            values, columns = part.read(state.stale if part.term.stale else state), part.columns
-            if values.shape != (len(frame), len(columns)):
-                label = part.term.label
-                raise EpisodeError(f"The term {label} should always give {len(columns)} numbers.")
-            frame[:, columns.start : columns.stop] = _clip(values, part.term.clip)
+            frame[:, part.columns.start : part.columns.stop] = part.values(state)
         frame *= self.scales
         return _clip(frame, self._clip).astype(np.float32)
+
+    def reread(self, state: RobotState, frames: Array, columns: Array) -> Array:
+        """Returns a copy of frames whose terms with any of `columns` are read from `state`."""
+        if (key := columns.tobytes()) not in self._parts_with:
+            parts = [part for part in self._parts if np.isin(part.columns, columns).any()]
+            self._parts_with[key] = parts
+        frames = frames.copy()
+        for part in self._parts_with[key]:
+            span = slice(part.columns.start, part.columns.stop)
+            frames[:, span] = _clip(part.values(state) * self.scales[span], self._clip)
+        return frames
 
     def _columns_of(self, term: Term, earlier: list[_FramePart], example: RobotState) -> range:
         """Returns a term's columns: new ones, or those of its twin in another input or age."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -105,7 +104,10 @@ class JointTargets:
         self._late_controls = np.empty((count, robot.decimation, robot.model.nu))
         self._encoder_offsets: Array | None = None
         self._coming_jitter: Array | None = None
+        self._jitters: Array | None = None
+        """The further lag of each target in the ring, in physics steps."""
         self._longest_jitter = 0
+        self._are_all_controls = np.array_equal(robot.motors, np.arange(robot.model.nu))
 
     def reset(
         self, angles: Array, holds_start: bool, encoder_offsets: Array | None = None
@@ -153,15 +155,11 @@ class JointTargets:
 
     def delay(self, rows: Array, columns: Array, substeps: Array) -> None:
         """Adds `substeps` physics steps of lag to these joints' targets in the coming step."""
-        if self._lags is None:
-            self._lags = np.zeros((len(self._ring), len(self.offsets)), np.int64)
-        self._lags[rows[:, None], columns] += substeps[:, None]
+        self._lags = self._added(self._lags, rows, columns, substeps)
 
     def jitter(self, rows: Array, columns: Array, substeps: Array) -> None:
         """Adds `substeps` physics steps to the way of just the coming step's targets."""
-        if self._coming_jitter is None:
-            self._coming_jitter = np.zeros((len(self._ring), len(self.offsets)), np.int64)
-        self._coming_jitter[rows[:, None], columns] += substeps[:, None]
+        self._coming_jitter = self._added(self._coming_jitter, rows, columns, substeps)
 
     def delayed_controls(self, rows: Array, steps: Array, ctrl: Array) -> Array | None:
         """Returns `ctrl` for each physics step of the coming step; None with no delay."""
@@ -169,13 +167,15 @@ class JointTargets:
             return None
         lags, self._lags = self._lags[rows], None
         robot, ring = self._robot, self._ring
-        slots = (steps[:, None, None] - self._ages(rows, steps, _shared(lags))) % ring.shape[1]
+        slots = (steps[:, None, None] - self._ages(rows, steps, lags)) % ring.shape[1]
         if slots.shape[2] == 1:
             targets = ring[rows[:, None], slots[..., 0]]
         else:
-            targets = ring[rows[:, None, None], slots, np.arange(lags.shape[1])]
+            targets = ring[rows[:, None, None], slots, np.arange(slots.shape[2])]
         if self._encoder_offsets is not None:
             targets -= self._encoder_offsets[rows, None]
+        if self._are_all_controls:
+            return np.asarray(targets)
         # In a buffer that is kept, since memory of this size would come fresh from the system.
         controls = self._late_controls[: len(rows)]
         if len(robot.motors) < robot.model.nu:
@@ -192,21 +192,22 @@ class JointTargets:
         if self._coming_jitter is None:
             return np.asarray(-((np.arange(decimation)[:, None] - lags[:, None]) // decimation))
         coming, self._coming_jitter = self._coming_jitter[rows], None
+        if self._jitters is None:
+            self._jitters = np.zeros((len(self._ring), length, coming.shape[1]), np.int64)
         self._jitters[rows, steps % length] = coming
         self._longest_jitter = max(self._longest_jitter, coming.max())
         ages = np.arange((lags.max() + self._longest_jitter) // decimation + 1)
         jitters = self._jitters[rows[:, None], (steps[:, None] - ages) % length]
-        return newest_arrivals(_shared(jitters) + lags[:, None], decimation)
+        return newest_arrivals(jitters + lags[:, None], decimation)
 
-    @cached_property
-    def _jitters(self) -> Array:
-        """The further lag of each target in the ring, in physics steps."""
-        return np.zeros(self._ring.shape, np.int64)
-
-
-def _shared(values: Array) -> Array:
-    """Returns values for each joint, or only the first joint's if all the others are the same."""
-    return values[..., :1] if (values == values[..., :1]).all() else values
+    def _added(self, lags: Array | None, rows: Array, columns: Array, substeps: Array) -> Array:
+        """Returns any lags plus these, as (episodes, joints); one column serves for all joints."""
+        count, _, joints = self._ring.shape
+        added = np.zeros((count, 1), np.int64)
+        added[rows, 0] = substeps
+        if len(columns) < joints:
+            added = added * np.bincount(columns, minlength=joints)
+        return added if lags is None else np.asarray(lags + added)
 
 
 def _assign_terms(terms: Sequence[ActionTerm], joints: Sequence[str]) -> list[_AssignedTerm]:

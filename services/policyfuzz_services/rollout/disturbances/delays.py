@@ -27,11 +27,11 @@ def newest_arrivals(delays: Array, per_step: int) -> Array:
     One packet is sent at the start of each step. `delays` has theirs in substeps, with the axes
     (episodes, age, ...), and the result has the axes (episodes, substep, ...).
     """
-    later_axes = tuple(range(1, delays.ndim - 1))
-    sent = np.expand_dims(-per_step * np.arange(delays.shape[1]), later_axes)
+    later_axes = (1,) * (delays.ndim - 2)
+    sent = -per_step * np.arange(delays.shape[1]).reshape(-1, *later_axes)
     # A packet that comes after a newer one is dropped, so only the earliest arrival counts.
     earliest = np.minimum.accumulate(sent + delays, axis=1)
-    substeps = np.expand_dims(np.arange(per_step), later_axes)
+    substeps = np.arange(per_step).reshape(-1, *later_axes)
     return np.asarray((earliest[:, :, None] > substeps).sum(axis=1))
 
 
@@ -120,9 +120,12 @@ class _Dropout(_WithHistory):
         """Returns the latest values that arrived, after losing this step's by chance."""
         self.start_history(rows, values)
         is_lost = self.noise.uniform(rows, 1)[:, 0] < self.values["chance"][rows]
-        arrived = ~(is_lost & self.active(rows))
-        self.history[rows[arrived], 0] = values[arrived]
-        return np.asarray(self.history[rows, 0])
+        if not self.is_constant:
+            is_lost &= self.active(rows)
+        latest = values.copy()
+        latest[is_lost] = self.history[rows[is_lost], 0]
+        self.history[rows, 0] = latest
+        return latest
 
 
 class ObservationDelay(ObservationDisturbance, _Delay):
@@ -148,10 +151,12 @@ class ObservationDelay(ObservationDisturbance, _Delay):
 
     def _with_jitter(self, rows: Array, values: Array) -> Array:
         """Keeps the moments of the last step that this or a later one shows; returns this one's."""
-        steps = self.context.steps[rows]
-        whole, substeps = np.divmod(self._plan_lag(rows, self.length - 1), self.per_step)
-        is_due = whole == np.arange(self.length)
+        planned = self._plan_lag(rows, self.length - 1)
         present = self._present(rows) if self.per_step > 1 else values
+        if self.length == 1 and self.per_step > 1:
+            return self._earlier(rows, values, present, planned[:, 0])
+        steps, (whole, substeps) = self.context.steps[rows], np.divmod(planned, self.per_step)
+        is_due = whole == np.arange(self.length)
         # A second pass serves the episodes in which two steps show moments of this one.
         while is_due.any():
             lags = np.where(is_due, substeps, 0).max(axis=1)
@@ -172,14 +177,17 @@ class ObservationDelay(ObservationDisturbance, _Delay):
 
     def _present(self, rows: Array) -> Array:
         """Returns the selected elements as the simulator gives them now."""
-        assert self.context.substeps
-        present = self.context.substeps.earlier_observations(rows, np.zeros_like(rows))
-        return self.elements.take(present)
+        return self._read(rows, np.zeros_like(rows))
+
+    def _read(self, rows: Array, substeps: Array) -> Array:
+        """Returns the selected elements as the simulator gave them so many substeps ago."""
+        simulator, columns = self.context.substeps, self.elements.indices
+        assert simulator
+        return self.elements.take(simulator.earlier_observations(rows, columns, substeps))
 
     def _earlier(self, rows: Array, values: Array, present: Array, substeps: Array) -> Array:
         """Returns the values as they were so many substeps ago."""
-        assert self.context.substeps
-        earlier = self.elements.take(self.context.substeps.earlier_observations(rows, substeps))
+        earlier = self._read(rows, substeps)
         # The difference keeps what the disturbances before this one have added.
         return np.where(substeps[:, None] > 0, earlier + (values - present), values)
 

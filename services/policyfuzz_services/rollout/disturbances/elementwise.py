@@ -12,6 +12,12 @@ from policyfuzz_services.domain.spaces import TensorSpec
 from policyfuzz_services.rollout.disturbances.base import Disturbance
 
 
+def as_slice(indices: Array) -> slice | Array:
+    """Returns indices that count up by 1 as a slice, which is faster, and others as they are."""
+    is_run = (np.diff(indices) == 1).all()
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
+
+
 class Elements:
     """Some elements of named tensors, as the columns of one matrix of real numbers."""
 
@@ -22,7 +28,7 @@ class Elements:
         for spec in specs:
             start, end = np.searchsorted(indices, [first, first + spec.size]).tolist()
             if start < end:
-                columns = slice(None) if end - start == spec.size else indices[start:end] - first
+                columns = as_slice(indices[start:end] - first)
                 self._parts.append((spec, columns, slice(start, end)))
                 bounds.append(np.stack(spec.bounds()).reshape(2, -1)[:, columns])
             first += spec.size
@@ -31,20 +37,25 @@ class Elements:
             self.low, self.high = np.hstack(bounds).astype(self.dtype)
         self.indices, self.size = indices, len(indices)
         first_spec = self._parts[0][0]
-        is_whole = first_spec.shape == (self.size,) and first_spec.dtype == self.dtype
-        self._whole_tensor = first_spec.name if is_whole and len(self._parts) == 1 else None
+        is_flat = len(self._parts) == len(first_spec.shape) == 1 and first_spec.dtype == self.dtype
+        self._flat_tensor = first_spec.name if is_flat else None
+        self._is_whole = self.size == first_spec.size
 
     def take(self, tensors: Arrays) -> Array:
         """Returns the selected elements of the tensors, as (rows, elements)."""
-        if self._whole_tensor:
-            return tensors[self._whole_tensor]
+        if name := self._flat_tensor:
+            return tensors[name] if self._is_whole else tensors[name][:, self._parts[0][1]]
         parts = [tensors[s.name].reshape(-1, s.size)[:, columns] for s, columns, _ in self._parts]
         return np.concatenate(parts, axis=1, dtype=self.dtype)
 
     def put(self, tensors: Arrays, values: Array) -> Arrays:
         """Returns a copy of the tensors with the selected elements replaced by `values`."""
-        if name := self._whole_tensor:
-            return tensors | {name: values.astype(tensors[name].dtype, copy=False)}
+        if name := self._flat_tensor:
+            if self._is_whole:
+                return tensors | {name: values.astype(tensors[name].dtype, copy=False)}
+            flat = tensors[name].copy()
+            flat[:, self._parts[0][1]] = values
+            return tensors | {name: flat}
         changed = dict(tensors)
         for spec, columns, place in self._parts:
             batch, part = tensors[spec.name], values[:, place]

@@ -30,7 +30,7 @@ class _RecordedDelays(Substeps):
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         self.shares[rows[:, None], self.step, columns] = substeps[:, None] / self.per_step
 
-    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+    def earlier_observations(self, rows: Array, columns: Array, substeps: Array) -> Arrays:
         raise NotImplementedError("Disturbances of the observation are never rehearsed.")
 
 

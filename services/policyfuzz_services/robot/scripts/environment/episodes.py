@@ -107,7 +107,7 @@ class ScriptEpisodes(RobotEpisodes):
     def delay_actions(self, rows: Array, columns: Array, substeps: Array) -> None:
         self.batch.delays.delay(rows, columns, substeps)
 
-    def earlier_observations(self, rows: Array, substeps: Array) -> Arrays:
+    def earlier_observations(self, rows: Array, columns: Array, substeps: Array) -> Arrays:
         """Returns the observations as delayed by part of a step, with a filter for each caller."""
         if self._filters_used == len(self._observation_filters):
             self._observation_filters.append(DelayFilter(*self._frames.shape))
