@@ -91,6 +91,13 @@ def euler_quaternions(roll: Array, pitch: Array, yaw: Array) -> Array:
     return quaternion_product(turns[2], quaternion_product(turns[1], turns[0]))
 
 
+def euler_angles(quaternions: Array) -> Array:
+    """Returns the roll, the pitch and the yaw of each quaternion, as `euler_quaternions` takes."""
+    matrices = rotation_matrices(quaternions)
+    (xx, yx, zx), (_, _, zy), (_, _, zz) = matrices.T
+    return np.column_stack([np.arctan2(zy, zz), np.arcsin(np.clip(-zx, -1, 1)), np.arctan2(yx, xx)])
+
+
 def components_along(axes: Array | None, vectors: Array) -> Array:
     """Returns the components of vectors along the rows of `axes`. None stands for x, y and z."""
     return vectors if axes is None else np.asarray((vectors[..., None, :] * axes).sum(axis=-1))

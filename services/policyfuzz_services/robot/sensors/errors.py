@@ -7,7 +7,7 @@ bodies are where kinematics then puts them.
 
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import mujoco
 import numpy as np
@@ -30,9 +30,9 @@ def sensor_types(*names: str) -> list[int]:
     return [getattr(mujoco.mjtSensor, f"mjSENS_{name}").value for name in names]
 
 
-_INERTIAL = sensor_types("GYRO", "ACCELEROMETER", "VELOCIMETER", "MAGNETOMETER")
+INERTIAL = sensor_types("GYRO", "ACCELEROMETER", "VELOCIMETER", "MAGNETOMETER")
 # A real robot computes these from its pose. All others, such as forces and ranges, stay true.
-_KINEMATIC = sensor_types(
+KINEMATIC = sensor_types(
     *("JOINTPOS", "TENDONPOS", "ACTUATORPOS", "SUBTREECOM", "SUBTREELINVEL", "SUBTREEANGMOM"),
     *("FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS"),
     *("FRAMELINVEL", "FRAMEANGVEL"),
@@ -48,6 +48,20 @@ def mounting_turns(angles: Array, axes: Array | None) -> Array:
     if axes is not None:
         turns[:, 1:] = rotations.components_along(axes.T, turns[:, 1:])
     return turns
+
+
+def turns_at_site(turns: Array, robot: "RobotModel", site: int) -> Array:
+    """Converts quaternions from the base's frame to a site's, as that lies at the start."""
+    of_site, of_base = robot.start.site_xmat[site], robot.start.xmat[robot.base.body]
+    site_axes = of_site.reshape(3, 3).T @ of_base.reshape(3, 3)
+    return np.hstack([turns[:, :1], rotations.components_along(site_axes, turns[:, 1:])])
+
+
+def bounded_servos(model: Any, motors: Array) -> Array:
+    """Marks the actuators that hold an angle, and whose control range bounds it."""
+    is_limited = model.actuator_ctrllimited[motors].astype(bool)
+    is_limited &= model.actuator_ctrlrange[motors, 1] < LARGEST_TARGET
+    return np.asarray(is_limited & (model.actuator_biasprm[motors, 1] < 0))
 
 
 class SensorErrors:
@@ -94,9 +108,7 @@ class SensorErrors:
         servos = np.flatnonzero(holds_angle)
         shifts = self._offsets[:, model.actuator_trnid[servos, 0]]
         self._physics.state("ctrl")[:, servos] -= shifts
-        is_bounded = model.actuator_ctrllimited[servos].astype(bool)
-        is_bounded &= model.actuator_ctrlrange[servos, 1] < LARGEST_TARGET
-        if is_bounded.any():
+        if (is_bounded := bounded_servos(model, servos)).any():
             ranges = self._physics.model_field("actuator_ctrlrange")
             ranges[:, servos[is_bounded]] -= shifts[:, is_bounded, None]
         return np.asarray(self._offsets[:, robot.joints] * robot.has_angle_target)
@@ -134,7 +146,7 @@ class SensorErrors:
     def is_kinematic(self) -> Array:
         """Marks the columns of the sensor data that a robot computes from its pose."""
         model = self._robot.model
-        return np.repeat(np.isin(model.sensor_type, _KINEMATIC), model.sensor_dim)
+        return np.repeat(np.isin(model.sensor_type, KINEMATIC), model.sensor_dim)
 
     @cached_property
     def _qpos_offsets(self) -> Array:
@@ -155,13 +167,10 @@ class SensorErrors:
         """The columns of each inertial sensor on the robot, and the matrices that tilt it."""
         assert self._tilts is not None
         robot, model, turns = self._robot, self._robot.model, []
-        for sensor in np.flatnonzero(np.isin(model.sensor_type, _INERTIAL)).tolist():
+        for sensor in np.flatnonzero(np.isin(model.sensor_type, INERTIAL)).tolist():
             site, first = model.sensor_objid[sensor], model.sensor_adr[sensor]
             if model.body_rootid[model.site_bodyid[site]] == robot.base.root:
-                frames = robot.start.site_xmat[site], robot.start.xmat[robot.base.body]
-                site_axes = frames[0].reshape(3, 3).T @ frames[1].reshape(3, 3)
-                inverse = rotations.conjugate(self._tilts)
-                inverse[:, 1:] = rotations.components_along(site_axes, inverse[:, 1:])
+                inverse = rotations.conjugate(turns_at_site(self._tilts, robot, site))
                 turns.append((slice(first, first + 3), rotations.rotation_matrices(inverse)))
         return turns
 

@@ -15,6 +15,7 @@ from policyfuzz_services.domain.sensors import MEASURED, Sensors
 from policyfuzz_services.physics.mujoco_model import select_single_axis_joints
 from policyfuzz_services.robot.batch import Kick, RobotBatch
 from policyfuzz_services.robot.physics.disturbances import RobotPhysics
+from policyfuzz_services.robot.scene.model import RobotModel
 from policyfuzz_services.robot.sensors import quantities
 from policyfuzz_services.robot.sensors.errors import SensorErrors
 from policyfuzz_services.robot.setup import RobotSetup
@@ -22,6 +23,15 @@ from policyfuzz_services.robot.terms.frames import ObservationFrame
 
 # The size of the errors and of the speeds with which an effect is looked for, and the least effect.
 _PROBE, _LEAST_EFFECT = 0.1, 1e-6
+
+
+def check_base_turns(robot: RobotModel) -> None:
+    """Refuses an error of the orientation on a robot whose base cannot turn freely."""
+    if not robot.base.turns_freely:
+        raise SetupError(
+            f"The base {robot.body_names[robot.base.body]!r} has no free joint or ball, so the "
+            "robot has no IMU whose orientation could be wrong."
+        )
 
 
 class RobotSensors(Sensors):
@@ -77,12 +87,12 @@ class RobotSensors(Sensors):
             )
 
     def check_imu(self, axes: Collection[str]) -> None:
-        self._check_base()
+        check_base_turns(self._robot)
         if not self._is_seen(lambda errors: errors.tilt_imu(0, np.full(3, _PROBE))):
             raise SetupError("It would do nothing: the policy sees nothing that an IMU gives.")
 
     def check_heading(self) -> None:
-        self._check_base()
+        check_base_turns(self._robot)
         if not self._is_seen(lambda errors: errors.turn_heading(np.arange(1), np.array([_PROBE]))):
             raise SetupError(
                 "It would do nothing: the policy sees nothing that depends on its heading."
@@ -96,15 +106,6 @@ class RobotSensors(Sensors):
 
     def turn_heading(self, physics: Physics, angles: Array) -> None:
         cast(RobotPhysics, physics).sensor_errors.turn_heading(np.asarray(physics.rows), angles)
-
-    def _check_base(self) -> None:
-        """Refuses a robot whose base cannot turn freely."""
-        base = self._robot.base
-        if not base.turns_freely:
-            raise SetupError(
-                f"The base {self._robot.body_names[base.body]!r} has no free joint or ball, so the "
-                "robot has no IMU whose orientation could be wrong."
-            )
 
     def _is_seen(self, make_error: Callable[[SensorErrors], None]) -> bool:
         """Returns whether an error changes the observation of a robot that is on the move."""

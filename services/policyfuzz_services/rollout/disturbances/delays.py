@@ -122,7 +122,7 @@ class _Dropout(_WithHistory):
         is_lost = self.noise.uniform(rows, 1)[:, 0] < self.values["chance"][rows]
         if not self.is_constant:
             is_lost &= self.active(rows)
-        latest = values.copy()
+        latest = values.astype(self.history.dtype)
         latest[is_lost] = self.history[rows[is_lost], 0]
         self.history[rows, 0] = latest
         return latest

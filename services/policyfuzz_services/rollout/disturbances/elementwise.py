@@ -44,7 +44,9 @@ class Elements:
     def take(self, tensors: Arrays) -> Array:
         """Returns the selected elements of the tensors, as (rows, elements)."""
         if name := self._flat_tensor:
-            return tensors[name] if self._is_whole else tensors[name][:, self._parts[0][1]]
+            if self._is_whole:
+                return tensors[name]
+            return tensors[name][:, self._parts[0][1]].astype(self.dtype, copy=False)
         parts = [tensors[s.name].reshape(-1, s.size)[:, columns] for s, columns, _ in self._parts]
         return np.concatenate(parts, axis=1, dtype=self.dtype)
 

@@ -103,6 +103,8 @@ class ScriptBatch(RobotBatch):
             self.targets.update(before, actions.clip(clip[0], clip[1]) if clip else actions)
         commands = self.commands.values[rows] if self.setup.gives_commands else None
         given, changes = self.delays.apply(rows, actions), self.take_changes(rows)
+        if self.action_shifts.any():
+            self.delays.given[rows] = given = given + self.action_shifts[rows]
         if self.advance_recorded:
             self.advance_recorded(rows)
         else:
@@ -113,6 +115,11 @@ class ScriptBatch(RobotBatch):
         self.has_stopped |= self._has_ended
         self._note_resets(before)
         return self.state
+
+    @cached_property
+    def action_shifts(self) -> Array:
+        """What is added to the action that each script gets, so that it aims as its encoders do."""
+        return np.zeros_like(self.delays.given)
 
     @cached_property
     def delays(self) -> ActionDelayFilters:

@@ -5,7 +5,7 @@ given it. A network's own state must not be disturbed at all.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,14 +13,22 @@ import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.sensors import IMU_AXES
 from policyfuzz_services.physics import mujoco_model
-from policyfuzz_services.robot.rotations import in_frame
+from policyfuzz_services.robot.rotations import euler_angles, in_frame
 from policyfuzz_services.robot.scripts.harness.pilot import LastActionColumns, LastActionValues
 from policyfuzz_services.robot.scripts.trace import Excitation, Trace
 from policyfuzz_services.robot.spec import SPEED_COMMANDS
 
 _CALLS, _LONGEST_GAP, _FORCED_CALLS = 60, 8, 3
-_LAST_ACTION = "last_action"
+LAST_ACTION = "last_action"
+ELEMENTS: dict[str, Sequence[str]] = {
+    "command": SPEED_COMMANDS,
+    "quaternion": "wxyz",
+    "euler_angles": IMU_AXES,
+}
+"""The names of the values of those recognised terms that have others than x, y and z."""
+_DOWN = np.array([0.0, 0.0, -1.0])
 _TOLERANCE, _MATCHING_SHARE = 1e-4, 0.5
 _ONE_AXIS = (mujoco.mjtJoint.mjJNT_SLIDE.value, mujoco.mjtJoint.mjJNT_HINGE.value)
 
@@ -45,6 +53,15 @@ class Quantity:
     element: str
     values: Array
     joint: str = ""
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A quantity as an input shows it: times `scale`, plus `offset`."""
+
+    quantity: Quantity
+    scale: float
+    offset: float
 
 
 class InputColumns:
@@ -88,6 +105,7 @@ class InputColumns:
         """The observed columns whose disturbances count, one for each source."""
         is_reached = np.isin(self.sources, self.sources[self.disturbed])
         is_reached &= networks >= self.observed_network
+        self._table = table
         self._name_sources(trace, table, np.flatnonzero(originals == np.arange(len(originals))))
         is_reached |= np.isin(self.sources, self.last_action_sources)
         self.unreached = int((is_reading & ~is_reached).sum())
@@ -108,9 +126,10 @@ class InputColumns:
         """Returns a name for each observed value, if it has one, and the values of each term."""
         names, groups = [], defaultdict(list)
         for place, column in enumerate(self.observed.tolist()):
-            if not (quantity := self._quantities.get(self.sources[column])):
+            if not (shown := self._shown.get(self.sources[column])):
                 names.append("")
                 continue
+            quantity = shown.quantity
             name = f"{quantity.joint or quantity.term.replace('_', ' ')} {quantity.element}"
             age = self.ages[column]
             names.append(f"{name}, {age} back" if age else name)
@@ -118,22 +137,38 @@ class InputColumns:
                 groups[group].append(place)
         return names, dict(groups)
 
+    def recognised(self) -> dict[int, Shown]:
+        """Returns what each place in the observation shows, if its newest value is known."""
+        return {
+            column - self.observed[0]: self._shown[self.sources[column]]
+            for column in self.disturbed.tolist()
+            if self.sources[column] in self._shown
+        }
+
+    def responding(self, other: Trace) -> Array:
+        """Returns the places of the newest values that differ in a run with other actions."""
+        inputs = other.networks[self.observed_network].inputs
+        table = np.hstack([_flat(inputs[name]) for name in self.spans[self.observed_network]])
+        steps, places = min(len(table), len(self._table)), self.disturbed - self.observed[0]
+        differs = table[:steps, places] != self._table[:steps, self.disturbed]
+        return np.asarray(places[differs.any(axis=0)])
+
     def _name_sources(self, trace: Trace, table: Array, originals: Array) -> None:
         """Finds the sources that are a known quantity times a scale, plus an offset."""
         usual = slice(1, max(len(table) - _FORCED_CALLS, 2))
         quantities = [q for q in _quantities(trace) if np.ptp(q.values[usual])]
-        self._quantities: dict[int, Quantity] = {}
+        self._shown: dict[int, Shown] = {}
         bound, last_actions = np.inf, []
         known = _normalised(np.column_stack([q.values[usual] for q in quantities]))
         for column in originals[np.ptp(table[usual][:, originals], axis=0) > 0].tolist():
             shown = table[:, column]
             likeness = np.abs(_normalised(shown[usual]) @ known)
             # The first of equals, since a sensor may repeat a quantity that has a better name.
-            quantity = quantities[int(np.argmax(likeness > likeness.max() - 1e-9))]
+            quantity = quantities[int(np.argmax(likeness > likeness.max() - 1e-13))]
             if not (line := _fit_line(quantity.values[usual], shown[usual])):
                 continue
-            self._quantities[column + 1] = quantity
-            if quantity.term == _LAST_ACTION:
+            self._shown[column + 1] = Shown(quantity, *line)
+            if quantity.term == LAST_ACTION:
                 last_actions.append((column + 1, int(quantity.element), *line))
                 sizes = np.abs((shown - line[1]) / line[0])[1:]
                 if (sizes < np.abs(quantity.values[1:]) * (1 - _TOLERANCE) - _TOLERANCE).any():
@@ -200,10 +235,11 @@ def _quantities(trace: Trace) -> Iterator[Quantity]:
     """Yields the quantities that scripts usually observe, under the names of the robot's terms."""
     model, state = trace.model, trace.at_calls
     for element, values in enumerate(np.roll(trace.actions.astype(np.float64), 1, axis=0).T):
-        yield Quantity(_LAST_ACTION, str(element), values)
+        yield Quantity(LAST_ACTION, str(element), values)
     vectors = {} if trace.commands is None else {"command": np.nan_to_num(trace.commands)}
+    attitudes: list[tuple[str, Array]] = []
     for joint in range(model.njnt):
-        name, kind = model.joint(joint).name, model.jnt_type[joint]
+        name, kind = model.joint(joint).name or f"joint {joint}", model.jnt_type[joint]
         qpos, qvel = (
             state["qpos"][:, model.jnt_qposadr[joint] :],
             state["qvel"][:, model.jnt_dofadr[joint] :],
@@ -212,13 +248,16 @@ def _quantities(trace: Trace) -> Iterator[Quantity]:
             yield Quantity("joint_positions", "position", qpos[:, 0], name)
             yield Quantity("joint_velocities", "velocity", qvel[:, 0], name)
         elif kind == mujoco.mjtJoint.mjJNT_FREE.value and "gravity" not in vectors:
-            vectors["gravity"] = in_frame(qpos[:, 3:7], np.array([0.0, 0.0, -1.0]))
+            vectors["gravity"] = in_frame(qpos[:, 3:7], _DOWN)
             vectors["linear_velocity"] = in_frame(qpos[:, 3:7], qvel[:, :3])
             vectors["angular_velocity"] = qvel[:, 3:6]
-    for term, vector in vectors.items():
-        for element_name, values in zip(
-            SPEED_COMMANDS if term == "command" else "xyz", vector.T, strict=True
-        ):
+            # A body's pose is one physics step older than `qpos`.
+            earlier = state["xquat"][:, model.jnt_bodyid[joint]]
+            attitudes.append(("gravity", in_frame(earlier, _DOWN)))
+            for attitude in (qpos[:, 3:7], earlier):
+                attitudes += [("quaternion", attitude), ("euler_angles", euler_angles(attitude))]
+    for term, vector in [*vectors.items(), *attitudes]:
+        for element_name, values in zip(ELEMENTS.get(term, "xyz"), vector.T, strict=True):
             yield Quantity(term, element_name, values)
     for sensor, places in mujoco_model.sensor_indices_by_name(model).items():
         for element, place in enumerate(places):

@@ -20,6 +20,7 @@ from policyfuzz_services.robot.scripts.environment.episodes import (
     ScriptEpisodes,
     ScriptFrame,
 )
+from policyfuzz_services.robot.scripts.environment.sensors import ScriptSensors
 from policyfuzz_services.robot.scripts.environment.setup import ScriptSetup
 from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
@@ -62,7 +63,7 @@ class ScriptEnvironment(RobotEnvironment):
         return ScriptFrame(self.setup.survey)
 
     def _make_sensors(self, new_batch: Callable[[], RobotBatch]) -> Sensors:
-        return Sensors()
+        return ScriptSensors(self.setup)
 
     def _new_episodes(self, batch: RobotBatch, drawn: bool) -> RobotEpisodes:
         if drawn:
