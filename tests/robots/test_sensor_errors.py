@@ -141,6 +141,26 @@ def test_an_offset_moves_a_residual_target_and_a_held_joint_but_no_wheel(stool):
     assert true[2] == pytest.approx(0, abs=0.01)
 
 
+def test_an_offset_holds_for_a_motor_that_lags(stool):
+    motors = [{"kind": "gains", "kp": 0.8}, {"kind": "motor_lag", "by": "2ms"}]
+    seen = stool.run(HANGING, [OFFSET, *motors], action=0.4, observation=["joint_angles"])
+    assert seen[-1] == pytest.approx([0.2] * 4, abs=1e-3)
+
+
+def test_a_signal_with_a_memory_is_not_advanced_by_the_sensors(stool):
+    terms = ["gravity", {"expression": "[joint_shaking, joint.b.shaking]"}]
+    true, seen = (run(stool, each, observation=terms)[:, 3:] for each in ([], [TILT]))
+    assert true.any() and np.array_equal(seen, true)
+
+
+def test_each_drift_of_a_sequence_starts_from_zero(stool):
+    drift = {"kind": "observation_drift", "rate": 50, "only": "gravity", "lasts": 3}
+    drifts = drift | {"times": 2, "at": 2, "gap": 5}
+    true = run(stool, [], observation=["gravity"])
+    seen = run(stool, [drifts], observation=["gravity"], inputs=(1, 1))
+    assert (seen - true)[:11, 0] == pytest.approx([0, 0, 0, 1, 2, 0, 0, 0, 1, 2, 0], abs=1e-5)
+
+
 def test_a_servo_s_range_bounds_the_measured_angle(stool):
     text = HANGING.replace("<motor", '<position kp="80" kv="2" ctrlrange="-.1 .1"')
     keys = {"kp": None, "kd": None, "observation": ["joint_angles"]}

@@ -23,6 +23,9 @@ def extra_names(setup: RobotSetup) -> list[str]:
 class RobotEpisodes(Episodes, Substeps):
     """The episodes of a batch of robots, which is reset once the disturbances have prepared it."""
 
+    _frames: Array
+    """The frames of the present state: the true ones, until `sense` has added any errors."""
+
     def __init__(self, batch: RobotBatch, frame: ObservationFrame) -> None:
         """Resets the batch, and observes its start."""
         self.batch, self._frame, count = batch, frame, len(batch.steps)

@@ -43,7 +43,7 @@ class RobotSensors(Sensors):
         """Finds what each term measures. `new_batch` makes one robot, to try an error on."""
         self._robot = robot = setup.robot
         self._frame, self._new_batch, self.joint_count = frame, new_batch, robot.model.njnt
-        self._scales, groups = frame.scales.copy(), defaultdict(list)
+        self._scales, groups = frame.scales.copy(), defaultdict[str, list[int]](list)
         for term, span in frame.term_columns:
             if span.start not in frame.measured:
                 continue

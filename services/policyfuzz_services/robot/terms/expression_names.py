@@ -58,7 +58,8 @@ def read(path: Sequence[str], state: RobotState) -> Array:
         case ["command", name]:
             return state.commands([name])[:, 0]
         case ["joint", name, value]:
-            return _squeezed(read_joints(state, name, value))
+            is_sensed = value not in JOINT_VALUES
+            return _squeezed(read_joints(state if is_sensed else state.true, name, value))
         case ["body", name, value] if value in LINK_VALUES:
             return read_link(state.true, robot.body_named(name, "an expression"), value)
         case ["body", name, part]:

@@ -107,7 +107,7 @@ class _Delay(_WithHistory):
     def draw_jitter(self, rows: Array, ahead: int = 0) -> Array:
         """Draws the further substeps of delay for the coming step, or the one `ahead` later."""
         draws = self.noise.uniform(rows, 1)[:, 0] * (self.values["jitter"][rows] + 1)
-        substeps = draws.astype(np.int64)
+        substeps: Array = draws.astype(np.int64)
         return substeps if self.is_constant else substeps * self.active(rows, ahead)
 
 

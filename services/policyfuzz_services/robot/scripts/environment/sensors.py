@@ -149,10 +149,10 @@ class ScriptSensors(Sensors):
         return {OBSERVATION: frames}
 
     def show_tilt(self, observations: Arrays, angles: Array) -> Arrays:
-        frames, is_tilted = observations[OBSERVATION].copy(), angles.any(axis=1)
-        in_base = errors.mounting_turns(angles[is_tilted], self._robot.axes)
+        frames, rows = observations[OBSERVATION].copy(), np.flatnonzero(angles.any(axis=1))
+        in_base = errors.mounting_turns(angles[rows], self._robot.axes)
         for reading in self._imu_readings:
-            turns, index = in_base, np.ix_(is_tilted, reading.places)
+            turns, index = in_base, (rows[:, None], reading.places)
             if reading.site is not None:
                 turns = errors.turns_at_site(in_base, self._robot, reading.site)
             frames[index] = reading.turned(frames[index], turns)
