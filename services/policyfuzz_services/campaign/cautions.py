@@ -18,6 +18,7 @@ from policyfuzz_services.domain.records import Flag, Results
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.summary import CRASH_RULE, INFO_KEY, Finding, Manifest
 from policyfuzz_services.domain.times import Clock
+from policyfuzz_services.robot.suite.record import suite_notice
 
 _ROLES = ("agent", "validator")
 _BROKEN_PREFIX = "broken "
@@ -61,7 +62,7 @@ class SetupCautions:
     def __init__(self, manifest: Manifest, simulation: Simulation) -> None:
         """Has the simulation examine the environment's declarations, unless it is external."""
         spec, info = manifest.spec, manifest.environment
-        self._spec, self._horizon = spec, info.horizon
+        self._spec, self._horizon, self._suite = spec, info.horizon, suite_notice(manifest)
         requirements = Requirements(info.requirements, info.signals, Clock(info.step_seconds))
         self._conjuncts = requirements.conjuncts
         self._examined: list[Finding] = []
@@ -96,7 +97,7 @@ class SetupCautions:
 
     def notices(self, evidence: Mapping[str, int]) -> list[Notice]:
         """Returns the notices about the set-up that a result with this evidence must carry."""
-        notices: list[Notice] = []
+        notices = [self._suite] if self._suite else []
         for finding in self.findings(evidence):
             notices += (
                 finding.notices if finding.passed else [kinds.SETUP_REFUTED(detail=finding.detail)]

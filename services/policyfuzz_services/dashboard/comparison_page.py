@@ -15,6 +15,7 @@ from policyfuzz_services.reporting import subject_text
 from policyfuzz_services.reporting.page import Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
 from policyfuzz_services.reporting.tables import Table, format_cell
+from policyfuzz_services.robot.suite.record import suite_notice
 
 pages = flask.Blueprint("comparison", __name__)
 
@@ -82,10 +83,11 @@ def _totals_column(campaign: CampaignView) -> dict[str, str]:
     """Returns a campaign's agent, failure rate and counts as text, by their row titles."""
     spec, summary = campaign.manifest.spec, campaign.overview.summary
     first, estimate = campaign.overview.first_crash, campaign.evidence.estimate
+    suite = suite_notice(campaign.manifest)
     return {
         "Agent": f"{subject_text.agent_name(spec.agent)} ({spec.agent.policy[:8]})",
         "Environment": subject_text.environment_name(spec.env),
-        **dict(zip(["Suite"], subject_text.suite_lines(campaign.manifest), strict=False)),
+        **({"Suite": suite.text} if suite else {}),
         "Failure rate": estimate_text.rate_text(estimate) if estimate else _UNMEASURED,
         "Search": f"{summary.strategy}, {summary.status}",
         "Tests": format_number(summary.tests),

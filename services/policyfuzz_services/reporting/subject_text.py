@@ -12,7 +12,7 @@ from policyfuzz_services.reporting.phrases import format_count, format_number, j
 from policyfuzz_services.reporting.tables import Table
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.scripts.spec import SCRIPT
-from policyfuzz_services.robot.suite.record import entry_rows, scales_sentence, suite_sentence
+from policyfuzz_services.robot.suite.record import entry_rows, scales_sentence, suite_notice
 
 _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
@@ -31,6 +31,8 @@ _ON_ROBOTS = {
     "friction": ("friction",),
     "loads": ("mass",),
     "weak motors": ("motor_strength",),
+    "motors that differ from their model": ("gains", "armature", "joint_friction", "motor_lag"),
+    "miscalibrated sensors": ("encoder_offset", "imu_tilt"),
 }
 _ON_THE_GROUND = {"slopes": ("slope",), "uneven ground": ("rough_ground", "steps")}
 _WITH_COMMANDS = {"changes of command": ("command",)}
@@ -67,18 +69,14 @@ def short_name(source: str) -> str:
     return "/".join(path.parts[-2:]) if _USUAL_NAME.match(path.name) else path.name
 
 
-def suite_lines(manifest: Manifest) -> list[str]:
-    """Returns the sentence on a result's suite and its changes; nothing without a suite."""
-    return [sentence] if (sentence := suite_sentence(manifest)) else []
-
-
 def suite_section(manifest: Manifest) -> Section:
     """Returns the section that lists the entries of a suite; an empty one without a suite."""
-    if not (env := manifest.spec.env).suite:
+    env = manifest.spec.env
+    if not (notice := suite_notice(manifest)):
         return Section("The suite", [])
     columns = ["Entry", "State", "Its kind and ranges, or why it is left out"]
     table = Table("suite", "The suite's entries", columns, entry_rows(env))
-    return Section("The suite", [f"{suite_sentence(manifest)} {scales_sentence(env)}", table])
+    return Section("The suite", [f"{notice.text} {scales_sentence(env)}", table])
 
 
 def untested_section(manifest: Manifest, more: Sequence[str] = ()) -> Section:

@@ -16,6 +16,20 @@ UNCONFIRMED_SETTING = NoticeKind(
     "{key} is a guess: {guess}",
     "Check it, and then delete {key} under `unconfirmed` in the campaign file.",
 )
+SUITE_UNCHANGED = NoticeKind(
+    "suite",
+    "information",
+    "The version of the suite that a result was measured under",
+    "The suite is {suite}, unchanged; {left_out} of its entries cannot apply here. Results compare "
+    "if they have these conditions: {conditions}.",
+)
+SUITE_CHANGED = NoticeKind(
+    "suite-changed",
+    "caution",
+    "A result was measured under a changed suite",
+    "The suite is {suite} with changes: {changes}. So the result is no standard one, and compares "
+    "only with those that have these conditions: {conditions}.",
+)
 RANGES_TOO_HARSH = NoticeKind(
     "ranges-too-harsh",
     "caution",

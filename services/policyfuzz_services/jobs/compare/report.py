@@ -41,7 +41,7 @@ def compare_page(result: Ranking, manifest: Manifest) -> Page:
     environment = subject_text.environment_name(manifest.spec.env)
     return Page(
         title=f"{len(result.ranking)} agents on {environment}",
-        finding=[*_ranking_summary(result), *subject_text.suite_lines(manifest)],
+        finding=_ranking_summary(result),
         notices=result.notices,
         sections=[
             Section("Which to ship", [_ranking_table(result), _plot_intervals(result)]),

@@ -165,7 +165,7 @@ def _report_blocks(envelope: Envelope) -> list[Block | None]:
     has_failing_pair = envelope.mildest and len(envelope.mildest.needs) > 1
     if not pairs and not has_failing_pair and len(envelope.limits) > 1:
         pairs = "No pair that was tried fails."
-    limits = [limits_table(envelope), plot_curves(envelope)]
+    limits: list[Block] = [limits_table(envelope), plot_curves(envelope)]
     return [*screening_blocks(envelope), *limits, pairs, " ".join(mildest)]
 
 

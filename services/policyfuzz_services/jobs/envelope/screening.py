@@ -17,6 +17,7 @@ import numpy as np
 from scipy.special import expit
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.events import place_of
 from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.jobs.envelope.models import Effect, Reason, Screening
 from policyfuzz_services.jobs.envelope.sweep import Ray, Sweep, nearness_ranks
@@ -74,6 +75,8 @@ def screen(
         if sides and sides[0] not in reasons:
             reasons[sides[0]] = "search"
             ranked.append(sides[0])
+    # The events of a sequence are alike, so a second one's limit would tell little that is new.
+    ranked, others = _copies_last(ranked), _copies_last(others)
     together = None
     for is_last in (False, True):
         count = max(capacity.usual, min(len(ranked), capacity.most), 1)
@@ -96,6 +99,15 @@ def screen(
         effects=[tests.effect(ray, reasons.get(ray), ray in chosen, checks) for ray in order],
         set_aside=together,
     )
+
+
+def _copies_last(rays: list[Ray]) -> list[Ray]:
+    """Returns the rays in order, but with those last that repeat one in another event."""
+    firsts: dict[tuple[str, str, float], Ray] = {}
+    for ray in rays:
+        place = place_of(ray.coordinate)
+        firsts.setdefault((place.disturbance, place.key, ray.values[-1]), ray)
+    return sorted(rays, key=lambda ray: ray not in firsts.values())
 
 
 class _GroupTests:
@@ -155,7 +167,7 @@ class _GroupTests:
         """Marks the main round's tests at a ray's end, and those with its coordinate at nominal."""
         number = self._rays.index(ray)
         siblings = self._owners == self._owners[number]
-        return self.design[:, number], ~self.design[:, siblings].any(axis=1)
+        return self.design[:, number], np.asarray(~self.design[:, siblings].any(axis=1))
 
     def _run(self, design: Array) -> None:
         """Runs a design, and keeps the tests that the environment accepts."""

@@ -47,7 +47,6 @@ def campaign_page(
             *finding,
             *motion_sentences(motion),
             *joint_sentences(joints),
-            *subject_text.suite_lines(profile.manifest),
         ],
         verdicts=verdicts.table(),
         gate=verdicts.gate,

@@ -15,6 +15,7 @@ Entries: TypeAlias = dict[str, dict[str, Any] | str]
 _USUAL_SIZE, _GRAVITY = 0.9, 9.81
 _USUAL_STEP_SECONDS, _USUAL_EPISODE_SECONDS = 0.02, 6.0
 _NO_GROUND = "It does not stand on the ground."
+_TOO_COARSE = "Its steps are too long for so short a delay."
 _NOTHING_FREE = "Neither its base nor an object is free to move."
 # Each entry's group of the observation, that in words, and the largest deviation in its unit.
 _DRIFT = {
@@ -32,7 +33,10 @@ _NOISE = {
 
 def entries(robot: Profile) -> Entries:
     """Returns the entries for a robot, in the order in which they act."""
-    return _events(robot) | _world(robot) | _motors(robot) | _timing(robot) | _sensors(robot)
+    sensors = _sensors(robot)
+    if robot.has_hidden_inputs:
+        sensors = dict.fromkeys(sensors, "It would reach only some of the script's networks.")
+    return _events(robot) | _world(robot) | _motors(robot) | _actions(robot) | sensors
 
 
 def _events(robot: Profile) -> Entries:
@@ -107,25 +111,23 @@ def _motors(robot: Profile) -> Entries:
     }
 
 
-def _timing(robot: Profile) -> Entries:
-    """Returns the delays and the lost actions."""
+def _actions(robot: Profile) -> Entries:
+    """Returns the entries that delay or lose actions."""
     long, short = 0.75 * _latency(robot), 0.25 * _latency(robot)
-    # A delay is rounded to physics steps, or in a Gymnasium task to whole steps.
-    least, too_coarse = robot.substep_seconds / 2, "Its steps are too long for so short a delay."
     lag = {"kind": "action_delay", "by": _times(0, long)}
-    if short > least and not robot.is_script:
+    if not (robot.is_script or _rounds_to_zero(short, robot)):
         lag["jitter"] = _times(0, short)
-    late = {"kind": "observation_delay", "only": "measured", "by": _times(0, short)}
-    unknown = {"What its observation measures is unknown.": "measured" not in robot.sensors}
     return {
-        "lag": _unless(lag, {too_coarse: long <= least}),
+        "lag": _unless(lag, {_TOO_COARSE: _rounds_to_zero(long, robot)}),
         "lost_actions": {"kind": "action_dropout", "chance": _range(0, 0.01)},
-        "sensor_lag": _unless(late, unknown | {too_coarse: short <= least}),
     }
 
 
 def _sensors(robot: Profile) -> Entries:
-    """Returns the entries of offsets, drift and noise, on those sensors that the policy sees."""
+    """Returns the entries of delay, offsets, drift and noise, on the sensors that the policy sees.
+
+    The delay comes before the noise, so that each step gets fresh noise.
+    """
 
     def on_sensor(kind: str, group: str, words: str, most: float) -> dict[str, Any] | str:
         """Returns an entry on a group of the observation, with a deviation in its own unit."""
@@ -135,7 +137,11 @@ def _sensors(robot: Profile) -> Entries:
         )
 
     tilts = dict.fromkeys(["pitch"] if robot.axes == "x" else ["roll", "pitch"], _around(1.5))
+    delay = 0.25 * _latency(robot)
+    late = {"kind": "observation_delay", "only": "measured", "by": _times(0, delay)}
+    unknown = {"What its observation measures is unknown.": "measured" not in robot.sensors}
     return {
+        "sensor_lag": _unless(late, unknown | {_TOO_COARSE: _rounds_to_zero(delay, robot)}),
         "encoders": {"kind": "encoder_offset", "spread": _range(0, 0.02)},
         "imu": _unless({"kind": "imu_tilt", **tilts}, {_NO_GROUND: not robot.has_ground}),
         **{name: on_sensor("observation_drift", *drift) for name, drift in _DRIFT.items()},
@@ -151,6 +157,11 @@ def _unless(entry: dict[str, Any], reasons: dict[str, bool]) -> dict[str, Any] |
 def _latency(robot: Profile) -> float:
     """Returns the time that the delays are shares of. A faster loop needs faster electronics."""
     return min(robot.step_seconds, _USUAL_STEP_SECONDS)
+
+
+def _rounds_to_zero(delay: float, robot: Profile) -> bool:
+    """Returns whether a delay is lost as it is rounded to physics steps, or to a task's steps."""
+    return delay <= robot.substep_seconds / 2
 
 
 def _speed_scale(robot: Profile) -> float:

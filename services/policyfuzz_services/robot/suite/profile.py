@@ -37,7 +37,7 @@ class Profile:
     substep_seconds: float
     """The time to which delays are rounded."""
     shortest_seconds: float
-    """The length of the shortest episode that does not fail."""
+    """The time that an episode which does not fail can be expected to last at least."""
     axes: str
     """The level axes along which the base, or else the held object, can be kicked."""
     has_ground: bool
@@ -52,6 +52,8 @@ class Profile:
     sensors: Collection[str] = ()
     """What the observation is known to measure, such as `measured_angular_velocity`."""
     is_script: bool = False
+    has_hidden_inputs: bool = False
+    """Whether a script's networks get readings that no disturbance can reach."""
 
 
 def measure_profile(environment: Environment, spec: EnvironmentSpec) -> Profile:
@@ -59,6 +61,7 @@ def measure_profile(environment: Environment, spec: EnvironmentSpec) -> Profile:
     if not spec.is_robot:
         return _task_profile(environment, spec)
     from policyfuzz_services.robot.environment import RobotEnvironment
+    from policyfuzz_services.robot.scripts.environment.setup import ScriptSetup
 
     assert isinstance(environment, RobotEnvironment)
     setup, robot = environment.setup, environment.setup.robot
@@ -66,7 +69,9 @@ def measure_profile(environment: Environment, spec: EnvironmentSpec) -> Profile:
     if setup.task.motion_steps:
         start = setup.task.amounts[START_FRAME]
         starts: Any = (start.choices or start.bounds) if isinstance(start, Varying) else [start]
-        steps = min(steps, setup.task.motion_steps - int(max(starts)))
+        after_last, after_first = (setup.task.motion_steps - int(f(starts)) for f in (max, min))
+        # A few starts near the motion's end must not take the kicks from all the others.
+        steps = min(steps, max(after_last, after_first // 2))
     profile = _model_profile(robot.model, robot.base.body, robot.velocities, robot.step_seconds)
     commands = {name: setup.spec.command.get(name) for name in SPEED_COMMANDS}
     legs = [name for name, is_wheel in zip(robot.names, robot.wheels, strict=True) if not is_wheel]
@@ -85,7 +90,8 @@ def measure_profile(environment: Environment, spec: EnvironmentSpec) -> Profile:
             if isinstance(amount, Varying)
         },
         sensors=set(environment.sensors.groups),
-        is_script=spec.script is not None,
+        is_script=isinstance(setup, ScriptSetup),
+        has_hidden_inputs=isinstance(setup, ScriptSetup) and bool(setup.survey.columns.unreached),
     )
 
 

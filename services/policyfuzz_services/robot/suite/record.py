@@ -7,6 +7,8 @@ import hashlib
 import json
 from typing import Any
 
+from policyfuzz_services.domain.notices.campaigns import SUITE_CHANGED, SUITE_UNCHANGED
+from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import DisturbanceSpec, EnvironmentSpec
 from policyfuzz_services.domain.summary import Finding, Manifest
 from policyfuzz_services.robot.quadruped import robot_settings
@@ -82,19 +84,14 @@ def conditions_code(manifest: Manifest) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:_CODE_LENGTH]
 
 
-def suite_sentence(manifest: Manifest) -> str | None:
-    """Returns the sentence that names a result's suite and any changes; None if it has no suite."""
-    env = manifest.spec.env
-    if not env.suite:
+def suite_notice(manifest: Manifest) -> Notice | None:
+    """Returns the notice that names a result's suite and any changes; None if it has no suite."""
+    if not (suite := manifest.spec.env.suite):
         return None
-    changes = describe_changes(env)
-    state = f"CHANGED: {'; '.join(changes)}" if changes else UNCHANGED
-    count = len(env.suite.left_out)
-    left_out = f" Of its entries {count} cannot apply here." if count else ""
-    return (
-        f"The suite is {env.suite.label}, {state}.{left_out} Compare it only with results of the "
-        f"conditions {conditions_code(manifest)}."
-    )
+    facts = {"suite": suite.label, "conditions": conditions_code(manifest)}
+    if changes := describe_changes(manifest.spec.env):
+        return SUITE_CHANGED(**facts, changes="; ".join(changes))
+    return SUITE_UNCHANGED(**facts, left_out=len(suite.left_out))
 
 
 def entry_rows(env: EnvironmentSpec) -> list[tuple[str, str, str]]:
@@ -111,20 +108,21 @@ def entry_rows(env: EnvironmentSpec) -> list[tuple[str, str, str]]:
 def suite_findings(manifest: Manifest) -> list[Finding]:
     """Returns what `check` shows of a suite: its version and its scales, and then each entry."""
     env = manifest.spec.env
-    if not env.suite:
+    if not (notice := suite_notice(manifest)):
         return []
-    details = {"suite": f"{suite_sentence(manifest)} {scales_sentence(env)}"}
+    first = Finding.of("suite", notice).replace(detail=f"{notice.text} {scales_sentence(env)}")
+    details = {}
     for name, state, text in entry_rows(env):
         parts = [text] if state == UNCHANGED else [state.capitalize() + ".", text]
         details[f"suite entry {name}"] = " ".join(parts).strip()
-    return [Finding(name=name, passed=True, detail=detail) for name, detail in details.items()]
+    return [first, *(Finding(name=n, passed=True, detail=text) for n, text in details.items())]
 
 
 def scales_sentence(env: EnvironmentSpec) -> str:
     """Returns the sentence that says what the suite's ranges were scaled to."""
     assert env.suite
     mass, size = (env.suite.scales.get(key, 0) for key in ("mass", "size"))
-    return f"Its ranges are for a mass of {mass:g} kg and a size of {size:g} m."
+    return f"The ranges are for a mass of {mass:g} kg and a size of {size:g} m."
 
 
 def _describe_entry(entry: DisturbanceSpec) -> str:
