@@ -146,11 +146,27 @@ def test_a_sequence_whose_times_make_no_sense_is_refused(keys, message):
         make_environment(hopper({"first": KICK, "it": keys, "last": KICK}), CodeAccess())
 
 
-def test_one_time_is_a_plain_disturbance(local):
+def test_one_time_adds_no_number_to_the_names(local):
     once, plain = (hopper({"it": KICK | keys}) for keys in ({"times": 1, "gap": GAP}, {}))
     assert (
         local.simulation.describe(once).input_space == local.simulation.describe(plain).input_space
     )
+
+
+def test_a_single_event_can_be_absent_only_with_times(local):
+    fixed = {"kind": "kick", "velocity_x": 0.5, "at": GAP}
+    for keys, names in (({}, ["it.at"]), ({"times": 1}, ["it.at", "it.occurs"])):
+        space = local.simulation.describe(hopper({"it": fixed | keys})).input_space
+        assert [coordinate.name for coordinate in space.coordinates] == names
+
+
+def test_a_video_names_only_the_severest_of_many_constant_disturbances():
+    bias = {"kind": "observation_bias", "by": {"range": [0, 1]}}
+    scenario = make_environment(hopper(dict.fromkeys("abcdef", bias)), CodeAccess())
+    inputs = np.array([0.1, 0.9, 0, 0.5, 0.7, 0.2])
+    _, events = scenario._start_disturbances(Cases.of(inputs[None]))
+    lines = Captions(scenario.info.input_space, inputs, events, 10)._lines
+    assert [text[:5] for text, _, _ in lines] == ["b: by", "e: by", "d: by", "and 2"]
 
 
 def test_a_video_names_each_event_while_it_acts():

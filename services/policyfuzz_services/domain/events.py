@@ -1,7 +1,7 @@
 """The names of a sequence's events and of their coordinates.
 
 The disturbance `shove` with `times: 3` has the events `shove.1` to `shove.3`, and coordinates such
-as `shove.2.velocity_x`. A disturbance without `times` is one event under its own name.
+as `shove.2.velocity_x`. A disturbance that occurs once is one event under its own name.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Place(NamedTuple):
     disturbance: str
     """The disturbance's name; empty for a plain input."""
     number: int
-    """The event's number from 1, or 0 if the disturbance has no `times`."""
+    """The event's number from 1, or 0 if the disturbance has only one event."""
     key: str
 
     @property

@@ -10,6 +10,8 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.rollout.disturbances.base import Disturbance
 
 _MIN_SECONDS = 0.4
+# More would hide the robot, as the whole of a suite would.
+_MOST_GREY_LINES = 4
 _RED, _GREY, _WHITE = (200, 30, 30), (60, 60, 60), (255, 255, 255)
 _UNSHOWN_KEYS = (*TIMING_KEYS, "lasts", OCCURS)
 
@@ -30,20 +32,33 @@ class Captions:
         """Prepares each acting event's text, its colour and the steps that show it."""
         # A video leaves out steps, and one picture is too short to read.
         least_steps = round(_MIN_SECONDS * steps_per_second)
-        self._lines = []
+        self._lines: list[tuple[str, range, tuple[int, int, int]]] = []
+        constant = []
         for name, event in events.items():
-            amounts = [
-                f"{place.key} {coordinate.show(value, digits=3)}"
+            shown = [
+                (place.key, coordinate, value)
                 for coordinate, value in zip(space.coordinates, inputs.tolist(), strict=True)
                 if (place := place_of(coordinate)).event == name and place.key not in _UNSHOWN_KEYS
             ]
+            amounts = [f"{key} {c.show(value, digits=3)}" for key, c, value in shown]
             text = ": ".join(filter(None, (name, ", ".join(amounts))))
             start, end = int(event.starts[0]), int(event.ends[0])
             if end > start and event.matters[0]:
                 end = min([end, *_starts_of_replacements(name, events)])
                 steps = range(start, max(end, start + least_steps) + 1)
-                is_constant = event.is_constant and end == event.ends[0]
-                self._lines.append((text, steps, _GREY if is_constant else _RED))
+                if event.is_constant and end == event.ends[0]:
+                    shares = [
+                        c.severity(np.array([v]))[0] for _, c, v in shown if c.role == "disturbance"
+                    ]
+                    constant.append((max(shares, default=1), (text, steps, _GREY)))
+                else:
+                    self._lines.append((text, steps, _RED))
+        grey = [line for _, line in constant]
+        if len(grey) > _MOST_GREY_LINES:
+            severest = sorted(constant, key=lambda pair: -pair[0])[: _MOST_GREY_LINES - 1]
+            rest = f"and {len(grey) - len(severest)} more, no nearer to the ends of their ranges"
+            grey = [*(line for _, line in severest), (rest, grey[0][1], _GREY)]
+        self._lines[:0] = grey
 
     def draw(self, picture: Array, step: int) -> Array:
         """Returns the picture of a step with the captions of the disturbances that act then."""

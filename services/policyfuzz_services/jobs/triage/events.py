@@ -159,10 +159,11 @@ class EventDescriber:
         values, present = self._schedule.values(point[None]), self.present_events(point)
         starts = {event: int(values[event.name]["at"][0]) for event in present}
         phrases = []
-        for name, declared in self._schedule.by_disturbance.items():
-            if not (events := [event for event in declared if event in starts]):
-                continue
-            phrase = name
+        for name in dict.fromkeys(
+            e.declared.disturbance for e in sorted(starts, key=starts.__getitem__)
+        ):
+            declared = self._schedule.by_disturbance[name]
+            phrase, events = name, [event for event in declared if event in starts]
             if len(declared) > 1:
                 noun = _NOUNS.get(events[0].declared.kind_name, "events")
                 count = f"{len(events)} of the {len(declared)}"
@@ -174,12 +175,11 @@ class EventDescriber:
                 phrase += f", {join_words(list(map(self._format_time, gaps)))} apart"
                 if self._overlap(events, gaps, values):
                     phrase += " and overlapping"
-            earlier = events[0].previous
-            while earlier and earlier not in starts:
-                earlier = earlier.previous
-            if earlier:
-                phrase += f", {self._format_time(starts[events[0]] - starts[earlier])} after "
-                phrase += earlier.name
+            first = starts[events[0]]
+            if phrases:
+                others = [e for e in present if e not in events and starts[e] <= first]
+                earlier = max(others, key=starts.__getitem__)
+                phrase += f", {self._format_time(first - starts[earlier])} after {earlier.name}"
             phrases.append(phrase)
         return ", and ".join(phrases)
 

@@ -53,7 +53,7 @@ class Event:
         """
         self.declared, self.name, self.previous = declared, declared.name, previous
         self.in_sequence = False
-        """Whether another event's time depends on this one's, or this one's on another's."""
+        """Whether its disturbance has `times` or `after`, or another comes after it."""
         self._gap = gap
         self._occurs: ParameterValue | None = None
 
@@ -132,10 +132,6 @@ class Schedule:
             with naming_errors(name, spec.kind):
                 self.by_disturbance[name] = list(self._parse_events(name, spec))
         self.events = [event for events in self.by_disturbance.values() for event in events]
-        for event in self.events:
-            if event.previous:
-                event.join_sequence(clock)
-                event.previous.join_sequence(clock)
 
     @property
     def coordinates(self) -> list[Coordinate]:
@@ -188,7 +184,12 @@ class Schedule:
             declared = DeclaredDisturbance(
                 name, spec.replace(parameters=written), self._clock, number
             )
-            yield (previous := _refuse_same_step(Event(declared, previous, gap)))
+            event = _refuse_same_step(Event(declared, previous, gap))
+            if previous:
+                previous.join_sequence(self._clock)
+            if previous or ("times" in keys and kind.takes_window):
+                event.join_sequence(self._clock)
+            yield (previous := event)
 
     def _last_event_of(self, other: Any, name: str) -> Event:
         """Returns the last event of the disturbance that `after` names."""
