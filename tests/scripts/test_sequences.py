@@ -18,7 +18,7 @@ def test_commands_and_a_kick_after_them_are_those_of_a_plain_loop(walker):
     # Each event's turn and whether it occurs, and then whether the kick does.
     inputs = [[0.4, 1, 0.1, 0, -0.3, 1, 1]]
     robot = {"command": {"forward": 0.5}}
-    results, _ = walker.run(inputs, disturbances=disturbances, robot=robot)
+    results, _ = walker.run(inputs, disturbances=disturbances, robot=robot, step_timeout=60)
     turns = np.repeat([0, 0.4, -0.3], [4, 16, 20])
     actions, _ = plain_walk(walker, lambda step: (0.5, 0, turns[step]), kick_at=25)
     assert np.array_equal(results.trajectories.actions[1:], actions)

@@ -153,9 +153,8 @@ class Schedule:
         """Returns each event set up for one batch, by name. The `disabled` ones never act."""
         started = {}
         for event, values in zip(self.events, self.values(inputs).values(), strict=True):
-            occurs = event.declared.disturbance not in disabled
-            if event.in_sequence:
-                occurs &= values[OCCURS]
+            is_enabled = event.declared.disturbance not in disabled
+            occurs = values[OCCURS] & is_enabled if event.in_sequence else is_enabled
             values["at"] = np.where(occurs, values["at"], context.horizon + 1)
             started[event.name] = event.declared.start(context, values)
             started[event.name].in_sequence = event.in_sequence
