@@ -100,12 +100,13 @@ def _motors(robot: Profile) -> Entries:
         curve["only"] = list(robot.leg_joints)
     is_legged = robot.has_ground and robot.task != GYMNASIUM
     return {
+        # First, since its share is of the limit as the entries before it leave that.
+        "joint_friction": {"kind": "joint_friction", "share": _range(0, 0.02)},
         "strength": {"kind": "motor_strength", "scale": _range(0.9, 1.1)},
         "imbalance": {"kind": "motor_strength", "spread": _range(0, 0.1)},
         "gains": {"kind": "gains", "kp": _range(0.9, 1.1), "kd": _range(0.8, 1.2)},
         "armature": armature,
         "damping": _unless(damping, {"Its joints have no damping.": not robot.has_damping}),
-        "joint_friction": {"kind": "joint_friction", "share": _range(0, 0.02)},
         "motor_lag": {"kind": "motor_lag", "by": _times(0, _latency(robot) / 4)},
         "torque_speed": _unless(curve, {"The range is for real robots' legs.": not is_legged}),
     }
