@@ -292,6 +292,9 @@ def test_notices_name_what_is_not_judged(walker):
     (walker.folder / "other.py").write_text(other)
     expected = {"script-targets-unknown", "script-holds-robot"}
     assert walker.notices(script={"file": "other.py"}) == expected
+    lifted = WALKER.replace("0.5 * action", "0.5 * action; data.qfrc_applied[2] = 20")
+    (walker.folder / "lifted.py").write_text(lifted)
+    assert walker.notices(script={"file": "lifted.py"}) == {"script-holds-robot"}
 
 
 def test_a_fault_is_the_error_of_one_episode_and_a_stop_is_its_failure(walker):

@@ -12,7 +12,7 @@ import pytest
 from policyfuzz_services.domain.errors import EpisodeError, HangError, SetupError
 from policyfuzz_services.robot.scripts.harness.commands import check_command, suggest_command
 from policyfuzz_services.robot.scripts.harness.messages import Changes, ScriptEndedError
-from policyfuzz_services.robot.scripts.harness.script import Script, trace_script
+from policyfuzz_services.robot.scripts.harness.script import Script
 from policyfuzz_services.robot.scripts.spec import ScriptSpec
 from policyfuzz_services.robot.scripts.trace import Excitation
 from tests.scripts.catalogue import STYLES
@@ -65,6 +65,11 @@ def write(tmp_path):
         return ScriptSpec(file="play.py", folder=str(tmp_path), **keys)
 
     return write
+
+
+def trace_script(spec, excitations):
+    with Script(spec) as script:
+        return script.trace(excitations)
 
 
 def observed_speeds(trace):
@@ -263,7 +268,7 @@ def test_a_safety_stop_stays_in_force_when_the_duration_is_prolonged(write):
     with Script(spec) as script:
         (trace,) = script.trace([Excitation(calls=40, kicks={3: (0, 3, 0)})])
         assert len(trace.actions) == 40
-        script.ensure_duration(50)
+        script.trace([Excitation(calls=50)], ignores_stops=False)
         live = script.start([0, 0], stops=())
         for _ in range(30):
             live.step([0, 1])
@@ -278,7 +283,7 @@ def test_a_safety_stop_stays_in_force_when_the_duration_is_prolonged(write):
 def test_a_stop_of_the_undisturbed_script_is_not_taken_for_a_duration(write):
     spec = write("while True:\n    advance()\n    if d.qpos[0] > 0.2: break")
     with Script(spec) as script, pytest.raises(ScriptEndedError):
-        script.ensure_duration(100)
+        script.trace([Excitation(calls=100)], ignores_stops=False)
 
 
 def test_episodes_draw_from_their_seeds_unless_the_script_has_its_own(write):
@@ -362,7 +367,8 @@ REFUSED = {
     "from training import GAIN\nadvance((GAIN * 2, 0, 0))": r"value of training\.GAIN",
     "import training\nif training.MODE == 'walk': pass": r"value of training\.MODE",
     "import terrain\nterrain.add(m)": "--unneeded terrain",
-    "from training.utils import *\nrotate(1)": "NameError.*Not installed: training",
+    "from training.utils import *\nrotate(1)": "NameError.*installed: training",
+    "import rclpy\nrclpy.spin(advance)": "installed: rclpy",
     "from argparse import *\np = ArgumentParser()\np.add_argument('gait')\np.parse_args()": "gait",
     "while True: mujoco.mj_step(m, d)": "without calling its policy",
     "import io; io.FileIO('raw', 'w')": "scratch folder",
@@ -393,7 +399,7 @@ def test_the_value_of_an_unneeded_module_is_never_made_up(write):
     with Script(spec) as script:
         assert observed_speeds(script.outline)[0, 0] == 0.5
         with pytest.raises(SetupError, match=r"training\.envs\.GAIN"):
-            script.ensure_duration(100)
+            script.trace([Excitation(calls=100)], ignores_stops=False)
 
 
 def test_modules_that_are_not_installed_are_passed_over_unless_the_script_has_a_fallback(

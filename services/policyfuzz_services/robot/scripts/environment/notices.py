@@ -22,7 +22,7 @@ ROBOT_HELD = NoticeKind(
     "script-holds-robot",
     "blocks-pass",
     "A script applies a force of its own, which may hold its robot up",
-    "The script keeps applying a force through xfrc_applied, as an elastic band does, which may "
+    "The script keeps applying a force to its robot, as an elastic band does, which may "
     "keep the robot from falling.",
     "Turn that force off in the script.",
 )

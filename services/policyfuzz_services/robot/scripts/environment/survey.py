@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary, finalize
 
+import mujoco
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
@@ -59,6 +60,10 @@ class SurveyedScript:
     @cached_property
     def holds_robot(self) -> bool:
         """Whether the script applies a force in each of its first steps, as a band does."""
+        model, forces = self.outline.model, self.outline.before_substeps["qfrc_applied"]
+        is_free = model.jnt_type[model.dof_jntid] == mujoco.mjtJoint.mjJNT_FREE.value
+        if forces[self.outline.substep_of_call[1] :, is_free].any(axis=1).all():
+            return True
         with closing(self.script.start([0], fields=("xfrc_applied",), stops=())) as live:
             for _ in self.outline.actions[1:]:
                 live.step([0])

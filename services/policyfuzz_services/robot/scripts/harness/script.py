@@ -51,7 +51,7 @@ class Script:
         if forks is None:
             forks = CAN_FORK and not os.environ.get("POLICYFUZZ_NO_FORK")
         self.spec, self._variables = spec, speeds_by_variable(spec.command)
-        self.forks, self._lasting_calls = forks, 0
+        self.forks = forks
         self._models: dict[int, Any] = {}
         self._processes = ScriptProcesses(
             spec, step_timeout, forks=forks, finds_variables=finds_variables
@@ -96,15 +96,6 @@ class Script:
             self._trace(excitation, variables, ignores_stops=ignores_stops)
             for excitation in excitations
         ]
-
-    def ensure_duration(self, calls: int) -> None:
-        """Sees to it that live episodes can take this many policy steps, by trying one.
-
-        Raises `ScriptEndedError` if the script ends sooner and its main loop cannot be prolonged.
-        """
-        if calls > self._lasting_calls:
-            self._trace(Excitation(calls=calls), self._variables, ignores_stops=False)
-            self._lasting_calls = calls
 
     def start(
         self,
@@ -193,8 +184,8 @@ class Script:
             excitation=excitation,
             known_models=frozenset(self._models),
         )
-        trace: Trace
-        model_hash, trace = self._processes.ask(request)
+        answer: tuple[int, Trace] = self._processes.ask(request)
+        model_hash, trace = answer
         return replace(trace, model=self._models.setdefault(model_hash, trace.model))
 
     def _is_duration(self, way_out: LoopExit, calls: int) -> bool:
@@ -215,9 +206,3 @@ class Script:
 def _ignoring(plan: Plan, way_out: LoopExit) -> Plan:
     """Returns a plan in which the main loop does not end on this condition."""
     return replace(plan, ignored_exits=plan.ignored_exits | {way_out})
-
-
-def trace_script(spec: ScriptSpec, excitations: Sequence[Excitation]) -> list[Trace]:
-    """Starts a script, and returns a trace of one run for each excitation."""
-    with Script(spec) as script:
-        return script.trace(excitations)

@@ -59,8 +59,7 @@ def explain_exception(subject: str, error: BaseException) -> str:
     # TorchScript puts the cause after a long traceback of its own.
     lines = str(error).strip().splitlines()
     text = lines[-1][:400].rstrip(".") if "TorchScript" in str(error) else describe(error)
-    missing = ", ".join(missing_modules())
-    return f"{subject} failed{place}: {text}." + (f" Not installed: {missing}." if missing else "")
+    return f"{subject} failed{place}: {text}{_without_modules()}."
 
 
 def explain_exit(error: BaseException | None, loop: LoopExit | None) -> str:
@@ -74,7 +73,14 @@ def explain_exit(error: BaseException | None, loop: LoopExit | None) -> str:
             if frame.f_globals.get("__name__") == "argparse" and frame.f_code.co_name == "error":
                 status = f" ({frame.f_locals.get('message')})"
         return f"exited{_raised_at(error) or here()}{status}"
-    return f"left its loop{_words(((loop.file, loop.line),))} and ended" if loop else "ended"
+    if loop:
+        return f"left its loop{_words(((loop.file, loop.line),))} and ended"
+    return f"ended{_without_modules()}"
+
+
+def _without_modules() -> str:
+    """Returns words for the imported modules that are not installed, which may be the cause."""
+    return f" (not installed: {', '.join(names)})" if (names := missing_modules()) else ""
 
 
 def _raised_at(error: BaseException) -> str:
