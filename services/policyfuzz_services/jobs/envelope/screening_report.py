@@ -9,7 +9,7 @@ from policyfuzz_services.reporting.page import Block
 from policyfuzz_services.reporting.phrases import format_count
 from policyfuzz_services.reporting.tables import Table
 
-_MAX_ROWS_IN_TERMINAL = 10
+_MAX_ROWS_IN_TERMINAL, _MAX_IN_SENTENCE = 10, 3
 _OTHER_EVIDENCE = {"inside": "fails inside the range", "search": "a cause in the search"}
 
 
@@ -41,6 +41,13 @@ def screening_blocks(envelope: Envelope) -> list[Block | None]:
         " ".join(_set_aside_sentences(screening)) or None,
         Table("screening", caption, columns, rows, folded=True),
     ]
+
+
+def ranking_sentences(envelope: Envelope | None) -> list[str]:
+    """Returns the sentence that names what matters most, if a screening has found anything."""
+    effects = envelope.screening.effects if envelope and envelope.screening else []
+    causes = list(dict.fromkeys(format_effect(effect) for effect in effects if effect.matters))
+    return [f"What matters most: {'; '.join(causes[:_MAX_IN_SENTENCE])}."] if causes else []
 
 
 def format_effect(effect: Effect) -> str:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from policyfuzz_services.jobs.envelope.screening_report import ranking_sentences
 from policyfuzz_services.jobs.joints.models import JOINTS
 from policyfuzz_services.jobs.joints.report import joint_sentences, joints_section
 from policyfuzz_services.jobs.report import findings, plots
@@ -45,6 +46,7 @@ def campaign_page(
         finding=[
             *verdicts.opening(),
             *finding,
+            *ranking_sentences(envelope),
             *motion_sentences(motion),
             *joint_sentences(joints),
         ],
