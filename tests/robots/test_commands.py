@@ -76,7 +76,8 @@ def test_a_motion_with_two_endings_is_reported_by_its_names_and_times(cli, monke
         str(far[0]): ["too_far"]
     }
     assert "too_far_margin" in drawn and "fall_margin" not in drawn
-    cli("replay", "c", far[0], "--plot=p.png", "--signal=joint.a.rms_torque")
+    hottest = signoff["joints"]["hottest"]["joint"]
+    cli("replay", "c", far[0], "--plot=p.png", f"--signal=joint.{hottest}.rms_torque")
     assert "rms_torque" in drawn
     count = sum(test["extra_too_far_margin"] < 0 for test in tests)
     assert f"too_far in {count} tests" in finding

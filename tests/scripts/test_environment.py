@@ -378,3 +378,18 @@ def test_a_tracking_script_is_delayed_by_whole_steps_exactly(local, robots, tmp_
 
     late = np.concatenate([np.zeros_like(actions[:2]), actions[:-2]])
     assert np.array_equal(angles(actions, disturbances=lag), angles(late))
+
+
+def test_a_scripts_rms_torque_is_that_of_every_physics_step(walker):
+    results, _ = walker.run(robot={"continuous_torque": {"FR_calf_joint": 5}})
+    model, squares = mujoco.MjModel.from_xml_path(str(walker.scene)), []
+    mujoco.mj_resetDataKeyframe(model, data := mujoco.MjData(model), 0)
+    home = data.qpos[7:].copy()
+    for action in results.trajectories.actions[1:].repeat(5, axis=0):
+        data.ctrl[:] = home + 0.5 * action
+        mujoco.mj_step(model, data)
+        squares.append(data.qfrc_actuator[8] ** 2)
+    margin = results.extras["margin_no_overload"][0]
+    with pytest.raises(SetupError, match="every physics step"):
+        walker.run(requirements={"soft": "always(impact_force < 500)"})
+    assert 5 * (1 - margin) == pytest.approx(np.sqrt(np.mean(squares)), rel=1e-3)

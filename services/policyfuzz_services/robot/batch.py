@@ -10,6 +10,7 @@ from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.physics import Rows
 from policyfuzz_services.domain.randomness import EpisodeNoise, splitmix64
 from policyfuzz_services.robot.physics.backend import MujocoBackend
+from policyfuzz_services.robot.rotations import last_axis_sums
 from policyfuzz_services.robot.scene.heights import HeightMeter
 from policyfuzz_services.robot.scene.terrain import LevelFrames, Terrain
 from policyfuzz_services.robot.sensors.errors import SensorErrors
@@ -216,6 +217,11 @@ class RobotBatch:
             return last[:, None].repeat(self.robot.decimation, axis=1)
         records = self._substeps[name]
         return records if state is self.state else records[self.state.rows.searchsorted(state.rows)]
+
+    def mean_square_torques(self, state: RobotState) -> Array:
+        """Returns each policy joint's mean square torque over the physics steps up to a state."""
+        torques = self.substeps("qfrc_actuator", state)[..., self.robot.velocities].swapaxes(1, 2)
+        return np.asarray(last_axis_sums(torques**2) / self.robot.decimation)
 
     def count_contacts(self, signal: str, state: RobotState) -> Array:
         """Returns the number of contacts that `ground_contacts` or `body_contacts` counts."""

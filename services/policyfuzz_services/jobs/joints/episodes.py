@@ -30,7 +30,7 @@ class JointEpisode:
     shares: Array
     """The shares of the shaking limit."""
     squares: Array
-    """The mean square torques within each step. A script has no columns here."""
+    """The mean square torques within each step."""
     step_seconds: float
     horizon: int
 
@@ -80,7 +80,7 @@ class JointRecorder:
             manifest.environment.robot.joints,
             bool(manifest.spec.env.script),
         )
-        values = ["shaking_share"] if self.is_script else ["shaking_share", "rms_torque"]
+        values = ("shaking_share", "rms_torque")
         signals = [joint_signal(name, value) for value in values for name in self.names]
         self._probes = [SignalProbe(manifest, signals, context, folder)]
         self.evaluator = self._probes[0].evaluator

@@ -85,7 +85,6 @@ class _Measurement:
             joints=joints,
             ranked_by=basis,
             hottest=_hottest(joints, basis),
-            is_script=self._recorder.is_script,
             shaking_cases=Share(count=sum(episode.shakes for episode in random), of=len(random)),
             shakes_first=shaking,
             nearest_to_shaking=nearest.name if nearest.shaking_share and not shaking else None,

@@ -89,8 +89,7 @@ class Joints(Model):
     joints: list[JointFigures]
     ranked_by: Basis
     hottest: Hottest | None
-    """None on a script, whose torques between policy steps are unseen, or if all fall at once."""
-    is_script: bool
+    """None if the robot falls at once in every episode."""
     shaking_cases: Share
     """The random cases in which some joint shakes."""
     shakes_first: Shaking | None

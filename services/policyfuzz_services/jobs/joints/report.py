@@ -67,12 +67,6 @@ def joints_section(result: Joints | None) -> Section:
 def _load_sentences(result: Joints) -> list[str]:
     """Returns the sentences on the joint that runs hottest, and on what it is ranked by."""
     if not (hottest := result.hottest):
-        if result.is_script:
-            return [
-                "The hottest joint is not named, since a script's torques are seen only once a "
-                "policy step, which misjudges their RMS. The adapter that policyfuzz init derives "
-                "from the script shows them all."
-            ]
         return ["The hottest joint is not named, since no episode lasted long enough."]
     joint, basis = result.figures(hottest.joint), result.ranked_by
     ranked = [each for each in result.joints if each.reference(basis)]

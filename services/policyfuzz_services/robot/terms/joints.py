@@ -34,7 +34,7 @@ def rms_torque(state: RobotState) -> Array:
     The last physics step alone would not do, since the PD law's torque jumps with each new target
     and then settles.
     """
-    return np.asarray(np.sqrt(_mean_over_substeps(_substeps(state, "qfrc_actuator") ** 2)))
+    return np.asarray(np.sqrt(state.batch.mean_square_torques(state)))
 
 
 def sustained_torque(state: RobotState) -> Array:
@@ -47,7 +47,7 @@ def sustained_torque(state: RobotState) -> Array:
         return np.asarray(sums + squares - batch.memory.exchange("squares", now, squares, steps))
 
     if not state.steps.any():
-        # So that a script is refused now, and not in its first step.
+        # So that the torques are recorded from the first step on.
         rms_torque(state)
     sums = batch.memory.advanced("sustained", state, state.robot.joints.shape, advance)
     return np.asarray(np.sqrt(np.maximum(sums, 0) / steps))

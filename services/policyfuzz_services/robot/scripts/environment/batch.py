@@ -26,7 +26,7 @@ from policyfuzz_services.robot.scripts.environment.contacts import (
 from policyfuzz_services.robot.scripts.environment.delays import ActionDelayFilters
 from policyfuzz_services.robot.scripts.environment.setup import ScriptSetup
 from policyfuzz_services.robot.scripts.harness.live import LiveEpisodes
-from policyfuzz_services.robot.scripts.harness.messages import Changes
+from policyfuzz_services.robot.scripts.harness.messages import TORQUE_SQUARES, Changes
 from policyfuzz_services.robot.state import RobotState
 
 _FREE = mujoco.mjtJoint.mjJNT_FREE.value
@@ -63,6 +63,9 @@ class ScriptBatch(RobotBatch):
         self._changed: dict[int, set[str]] = defaultdict(set)
         self._mirrored = ("qpos", "qvel", *(("mocap_pos", "mocap_quat") if model.nmocap else ()))
         self._reported = ("sensordata", *(("actuator_velocity",) if setup.has_torque_curve else ()))
+        if TORQUE_SQUARES in setup.substep_fields:
+            self._reported += (TORQUE_SQUARES,)
+            self._last_substep[TORQUE_SQUARES] = np.zeros((len(seeds), model.nv))
         self._free_places = np.ravel(
             model.jnt_qposadr[model.jnt_type == _FREE, None] + np.arange(7)
         )
@@ -126,6 +129,12 @@ class ScriptBatch(RobotBatch):
         """The object that delays actions by parts of a step."""
         size = self.setup.survey.outline.actions.shape[1]
         return ActionDelayFilters(len(self.steps), size, self.robot.decimation)
+
+    def mean_square_torques(self, state: RobotState) -> Array:
+        self.setup.substep_fields[TORQUE_SQUARES] = None
+        # Only the set-up's trial starts its processes before they are asked to report these.
+        squares = state.last_substep.get(TORQUE_SQUARES, state.last_substep["qfrc_actuator"] ** 2)
+        return squares[:, self.robot.velocities]
 
     def count_contacts(self, signal: str, state: RobotState) -> Array:
         return self._finder.count(signal, self._ground_contacts(state), len(state.rows))

@@ -17,6 +17,7 @@ CONTROL_KEYS = (
 """The keys that describe how a script drives its joints. They serve only to judge it."""
 ROBOT_KEYS = (
     *("command", "task", "motion", "object", "quantities", "endings", "success"),
+    "continuous_torque",
     *CONTROL_KEYS,
 )
 """The keys that `env.robot` may have beside a script."""

@@ -177,6 +177,10 @@ class Report:
         return [*self.fields.values(), *inputs, self.action, 1]
 
 
+TORQUE_SQUARES = "torque_squares"
+"""A field of a report beside those of the data: the mean square torques since the last report."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class LiveRequest(Request):
     """Starts a live episode.

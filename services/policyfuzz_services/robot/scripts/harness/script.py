@@ -13,6 +13,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.scripts.harness.live import LiveEpisodes, as_speeds
 from policyfuzz_services.robot.scripts.harness.messages import (
+    TORQUE_SQUARES,
     Changes,
     LiveRequest,
     LoopExit,
@@ -140,10 +141,9 @@ class Script:
 
     def _field_shapes(self, fields: Sequence[str]) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each of these fields of the data."""
+        others = {"warning": self._data.warning.number, TORQUE_SQUARES: self._data.qvel}
         return {
-            name: np.shape(
-                self._data.warning.number if name == "warning" else getattr(self._data, name)
-            )
+            name: np.shape(others[name] if name in others else getattr(self._data, name))
             for name in fields
         }
 

@@ -13,7 +13,7 @@ from policyfuzz_services.domain.batches import Array, Arrays
 from policyfuzz_services.robot.scripts.harness.child import places
 from policyfuzz_services.robot.scripts.harness.child.calls import NetworkCall
 from policyfuzz_services.robot.scripts.harness.child.episode import PlannedEpisode
-from policyfuzz_services.robot.scripts.harness.messages import Changes, LiveRequest
+from policyfuzz_services.robot.scripts.harness.messages import TORQUE_SQUARES, Changes, LiveRequest
 from policyfuzz_services.robot.scripts.harness.pilot import Pilot, RunAhead
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ class LiveEpisode(PlannedEpisode):
         super().__init__(control, request)
         self._stops, self._row = request.stops, np.zeros(request.report.size)
         self._fields, self._inputs, self._action, self._was_moved = request.report.split(self._row)
+        self._squares, self._squared_steps = self._fields.pop(TORQUE_SQUARES, None), 0
         self._views: list[tuple[Array, Array]] = []
         """For each reported array of the data, its part of the row and the array itself."""
         self._scalars: list[str] = []
@@ -65,6 +66,10 @@ class LiveEpisode(PlannedEpisode):
         while self._own_forces:
             name, forces = self._own_forces.popitem()
             getattr(self.data, name)[...] = forces
+        if self._squares is not None:
+            self._squared_steps += 1
+            squares = (self.data.qfrc_actuator + self.data.qfrc_applied) ** 2
+            self._squares += (squares - self._squares) / self._squared_steps
         if self._kick is not None and self.substeps >= self._kick_substep:
             self.data.qvel += self._kick
             self._kick = None
@@ -88,6 +93,7 @@ class LiveEpisode(PlannedEpisode):
         if not is_actor:
             return
         self._action[:] = call.outputs[self.plan.action_output].ravel()
+        self._squared_steps = 0
         (action, command, changes), self._answer = self._answer or self._report(), None
         if action is not None and action != self._action.tobytes():
             call.replace_output(self.plan.action_output, np.frombuffer(action))
