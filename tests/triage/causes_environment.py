@@ -33,6 +33,10 @@ def balls(rng, careful, **inputs):
     return np.linalg.norm(BALLS - point, axis=1).min() < 0.3
 
 
+def amid_many(rng, careful, x3, x17, **others):
+    return x3 > 0.6 and x17 < 0.4
+
+
 def erratic(rng, careful, **inputs):
     return np.sin(1e4 * np.dot(list(inputs.values()), np.sqrt([2, 3, 5, 7]))) > 0.8
 

@@ -74,6 +74,14 @@ def test_two_balls_in_one_orthant_get_a_confirmed_rule_each():
         assert mode.trigger.same_mode.rate > 0.15
 
 
+def test_a_condition_at_nominal_is_found_among_many_coordinates():
+    inputs = {f"x{n}": UNIT | {"nominal": 0} for n in range(36)}
+    found = triaged(env("amid_many", inputs), tests=100, cases=50)
+    assert rules(found) == ["x3 at least 0.6 and x17 at most 0.4"]
+    assert found.unexplained.count == 0
+    assert "cause-budget-spent" not in [notice.code for notice in found.notices]
+
+
 def test_crashes_by_chance_are_one_mode_without_a_cause():
     found = triaged(env("erratic", dict.fromkeys("abcd", UNIT)))
     (mode,) = found.modes

@@ -24,8 +24,6 @@ from policyfuzz_services.domain.formulas.requirements import Requirements
 from policyfuzz_services.domain.formulas.syntax import KEYWORDS, format_signal_path
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.notices.environments import (
-    DISTURBANCE_TOO_LATE,
-    EVENTS_OVERLAP,
     SLOPE_UNSEEN,
     STEP_TIME_ASSUMED,
     WINDOW_CUT,
@@ -41,8 +39,9 @@ from policyfuzz_services.domain.times import Clock
 from policyfuzz_services.physics.simulators import Simulators
 from policyfuzz_services.rollout.captions import Captions
 from policyfuzz_services.rollout.disturbances.base import BatchContext, Disturbance
+from policyfuzz_services.rollout.disturbances.notices import late_start_notices, overlap_notices
 from policyfuzz_services.rollout.disturbances.physical import Slope
-from policyfuzz_services.rollout.disturbances.sequences import Event, Schedule
+from policyfuzz_services.rollout.disturbances.sequences import Schedule
 from policyfuzz_services.rollout.observation_names import observation_names
 from policyfuzz_services.rollout.pipeline import CrashRuleStage, Pipeline, Stage
 from policyfuzz_services.rollout.requirements import (
@@ -53,9 +52,6 @@ from policyfuzz_services.rollout.requirements import (
 )
 
 _START_TRIES = 1_000
-# The random cases that measure how often a disturbance starts too late, and the share that may.
-_SAMPLES, _NEGLIGIBLE_SHARE = 10_000, 0.02
-_MERGING_SECONDS = 0.1
 
 
 class Scenario(Environment):
@@ -257,48 +253,14 @@ class _Declarations:
     def findings(self) -> list[Finding]:
         """Returns the preflight's findings on the declarations' times and slopes."""
         notices = [
-            *self._late_start_notices(),
-            *self._overlap_notices(),
+            *late_start_notices(self.schedule, self._environment.info.horizon),
+            *overlap_notices(self.schedule, self.clock.known),
             *self._cut_window_notices(),
         ]
         if self._assumes_time and self.clock.is_used:
             notices.insert(0, STEP_TIME_ASSUMED(steps_per_second=1 / self.clock.step_seconds))
         slopes = [Finding.of("slope", SLOPE_UNSEEN(name=name)) for name in self._unseen_slopes]
         return [Finding.of("times", notice) for notice in notices] + slopes
-
-    def _late_start_notices(self) -> Iterator[Notice]:
-        """Yields a notice for each disturbance that often starts after the horizon."""
-        horizon, schedule = self._environment.info.horizon, self.schedule
-        # A range that ends with the horizon is as meant, though its last value is too late.
-        last_events = (events[-1] for events in schedule.by_disturbance.values())
-        late = [event for event in last_events if event.start_range[1] > horizon]
-        if not late:
-            return
-        space = InputSpace(coordinates=schedule.coordinates)
-        values = schedule.values(space.sample(_SAMPLES, np.random.default_rng(0)))
-        for event in late:
-            if (share := (values[event.name]["at"] >= horizon).mean()) > _NEGLIGIBLE_SHARE:
-                latest = event.start_range[1]
-                yield DISTURBANCE_TOO_LATE(
-                    disturbance=event.name, latest=latest, horizon=horizon, share=share
-                )
-
-    def _overlap_notices(self) -> Iterator[Notice]:
-        """Yields a notice for each disturbance whose events can add up to a larger one."""
-        for name, events in self.schedule.by_disturbance.items():
-            if any(map(self._can_overlap, events)):
-                yield EVENTS_OVERLAP(disturbance=name)
-
-    def _can_overlap(self, event: Event) -> bool:
-        """Returns whether an event can start while one of its kind before it still acts."""
-        kind, previous = event.declared.kind, event.previous
-        if not previous or previous.declared.kind is not kind or kind.replaces:
-            return False
-        # A kick takes no time, but no robot responds between two that are so close.
-        merging = _MERGING_SECONDS / (self.clock.known or math.inf)
-        return bool(
-            event.delay_range[0] < (previous.longest if "lasts" in kind.window else merging)
-        )
 
     def _cut_window_notices(self) -> Iterator[Notice]:
         """Yields a notice for each window of a requirement that the horizon cuts short."""
