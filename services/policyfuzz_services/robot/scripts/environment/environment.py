@@ -26,8 +26,8 @@ from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.runtime.user_code import CodeAccess
 
-# A fork shares most of its memory, while a new process has its own copy of torch.
-_FORKS_AT_ONCE, _PROCESSES_AT_ONCE = 16, 2
+# A fork adds about 10 MB, while a new process has its own copy of torch.
+_FORKS_AT_ONCE, _PROCESSES_AT_ONCE = 32, 2
 _SECONDS_PER_STEP = 1e-3
 
 
