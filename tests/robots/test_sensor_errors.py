@@ -225,6 +225,13 @@ def test_a_tilt_turns_all_that_an_imu_gives(stool, other, stale):
     np.testing.assert_array_equal([step.states for step in stool.steps], states)
 
 
+def test_a_height_scan_stays_true(stool):
+    stairs = {"kind": "steps", "height": 0.1, "distance": 0.4}
+    keys = {"observation": ["gravity", "height_scan"], "start": None, "text": STANDING}
+    true, seen = (run(stool, [stairs, *tilt], **keys)[:, 3:] for tilt in ([], [TILT]))
+    assert np.ptp(true[0]) > 0.05 and np.array_equal(seen, true)
+
+
 def test_a_tilt_is_about_the_robot_s_own_axes_on_any_base(stool):
     keys = {"observation": ["gravity", "angular_velocity"], "start": None}
     true, seen = (run(stool, [SPIN, *tilt], JOINTED, **keys) for tilt in ([], [TILT]))

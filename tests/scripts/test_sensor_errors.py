@@ -78,20 +78,28 @@ def test_errors_give_the_episode_of_a_script_that_makes_them_itself(script):
         actions(plain, it=BIAS)
 
 
-def test_a_tilt_turns_euler_angles_and_a_quaternion(script):
+def test_errors_reach_euler_angles_a_quaternion_and_a_joint_s_sensor(script):
+    sensor = (
+        "spec = mujoco.MjSpec.from_file(sys.argv[1]); "
+        "spec.add_sensor(name='hip', type=mujoco.mjtSensor.mjSENS_JOINTPOS, "
+        "objtype=mujoco.mjtObj.mjOBJ_JOINT, objname=model.joint(1).name); "
+        "model = spec.compile(); data = mujoco.MjData(model)"
+    )
     change = (
         "q = data.sensor('orientation').data; "
         "obs[0:2] = np.arctan2(-gravity[1], -gravity[2]), np.arcsin(gravity[0]); "
-        "obs[2], obs[45:48] = 0.1 * q[0], 0.1 * q[1:]"
+        "obs[2], obs[45:48] = 0.1 * q[0], 0.1 * q[1:]; "
+        "obs[9] = 2 * (data.sensor('hip').data[0] - home[0])"
     )
-    bench, firsts = script(change=change), []
-    for disturbances in ({"it": TILT}, {}):
+    bench, firsts = script(sensor, change), []
+    for disturbances in ({"it": OFFSET, "imu": TILT}, {}):
         env = bench.spec(script={"command": []}, disturbances=disturbances).env
         episode = bench.services.simulation.reset(env, Cases.of(np.zeros((1, 1))))
-        firsts.append(episode.first.observations["observation"][0, [0, 1, 2, 45, 46, 47]])
+        firsts.append(episode.first.observations["observation"][0, [0, 1, 2, 45, 46, 47, 9]])
         episode.close()
-    assert firsts[1] == pytest.approx([0, 0, 0.1, 0, 0, 0])
-    assert firsts[0] == pytest.approx([*np.radians([3, -2]), *np.multiply(0.1, TURN)], abs=1e-4)
+    assert firsts[1] == pytest.approx([0, 0, 0.1, 0, 0, 0, 0])
+    due = [*np.radians([3, -2]), *np.multiply(0.1, TURN), 2 * OFFSETS[0]]
+    assert firsts[0] == pytest.approx(due, abs=1e-4)
 
 
 def test_errors_that_would_be_made_only_in_part_are_refused(script):

@@ -48,6 +48,8 @@ def height_scan(
     lies around `centre`, and turns with the body's yaw. Rays start `above` the body, and one that
     meets no ground within `max_distance` gives `miss`.
     """
+    # A real map is built in the robot's estimated frame, so an error of that frame cancels out.
+    state = state.true
     pattern = _pattern(size, resolution, x, y, order, points) + centre
     pose = _sensor_pose(state, body)
     w, i, j, k = pose.quaternion.T
