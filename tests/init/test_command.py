@@ -42,7 +42,7 @@ def test_legged_gym_s_file_in_a_clone_gives_a_robot_that_walks(cli, local, third
     assert guesses == list(read_yaml(Path("sub/g1.yaml"))["unconfirmed"])
     assert guesses == ["observation", "period"]
     assert read_yaml(Path("sub/g1.yaml"))["agent"] == "../clone/deploy/pre_train/g1/motion.pt"
-    spec = spec_of(local, "sub/g1.yaml")
+    spec = spec_of(local, "sub/g1.yaml", suite="off")
     # A robot's default requirements make it a crash not to follow the command.
     inputs = local.simulation.sample(spec.env, 4, 0)
     assert not rollout(local, spec.env, spec.agent, Cases.of(inputs)).crashed.any()
