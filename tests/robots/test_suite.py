@@ -10,6 +10,7 @@ import pytest
 
 import policyfuzz
 from policyfuzz_services.campaign_file.setup import Setup
+from policyfuzz_services.dashboard.uploads import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
@@ -17,6 +18,8 @@ from policyfuzz_services.robot.quadruped import SETTINGS
 from policyfuzz_services.robot.suite import hardware_v1, record
 from policyfuzz_services.robot.suite.profile import Profile
 from policyfuzz_services.rollout.random_cases import draw_sample_block
+from tests.robots.test_disturbed_tasks import make_env as make_env
+from tests.scripts.catalogue import STYLES
 from tests.support.services import rollout, slow_over_grpc
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -67,7 +70,7 @@ def test_version_1_is_frozen():
         [(name, keys) for name, keys in hardware_v1.entries(p).items() if isinstance(keys, dict)]
         for p in profiles
     ]
-    assert hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16] == "345f09620cc3a9b8"
+    assert hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16] == "69b4019b6ed43bb7"
 
 
 def test_the_ranges_follow_the_mass_the_size_the_torque_limits_and_the_control_rate():
@@ -79,6 +82,7 @@ def test_the_ranges_follow_the_mass_the_size_the_torque_limits_and_the_control_r
 
     assert ends("load", "add") == [3, 0.3] and ends("shove", "velocity_x") == [0.4, 0.2]
     assert ends("torque_speed", "no_load_speed") == [40, 80]
+    assert isinstance(hardware_v1.entries(replace(HUMANOID, shortest_seconds=2))["steer"], str)
     assert ends("lag", "by") == ["15ms", "7.5ms"]
     assert scaled["armature"]["add"] == {"range": [0, 0.0075]}
 
@@ -222,3 +226,36 @@ def test_policies_with_their_own_adapters_are_compared_on_the_same_cases(cli):
     assert policyfuzz.regress("old", limp, cases=20, passes=0, workers=1).worse
     with pytest.raises(SetupError, match=r"differ in their .*horizon"):
         policyfuzz.regress("old", robot_file("d.yaml", horizon="2s"), workers=1)
+
+
+def test_an_uploaded_file_may_name_the_suite(local, tmp_path):
+    (file := tmp_path / "c.yaml").write_text("env: quadruped\nsuite: hardware")
+    assert uploaded_spec(file, None, local.campaigns).env == spec_of(local).env
+
+
+@pytest.mark.parametrize(
+    ("task", "taken", "left_out"),
+    [("get_up", {"floor", "load"}, {"shove"}), ("hand", {"shove", "load"}, {"imu", "tether"})],
+)
+def test_each_task_gets_the_entries_that_suit_it(local, make_env, task, taken, left_out):
+    env = EnvironmentSpec.model_validate(make_env(task)).model_dump()
+    suite = local.simulation.describe(
+        EnvironmentSpec(**env | {"suite": "hardware", "horizon": 200})
+    ).suite
+    assert taken <= suite.entries.keys() and left_out <= suite.left_out.keys()
+
+
+@pytest.mark.slow
+def test_a_script_runs_under_the_entries_that_it_can_take(local, robots):
+    style = next(style for style in STYLES.values() if style.robot == "playground_go1")
+    env = {"name": "script", "script": style.script(robots), "horizon": "3s", "suite": "hardware"}
+    env["robot"] = {"command": {"forward": {"range": [0.4, 0.8]}}}
+    spec = Setup.of(None, {"env": env}, True).spec(
+        local.metrics.put_policy, local.simulation.describe
+    )
+    assert {"steer", "shove", "gyro_noise", "soft_ground", "lag"} <= spec.env.disturbances.keys()
+    assert {"slope", "motor_lag"} <= spec.env.suite.left_out.keys()
+    notices = [finding.notice for finding in local.simulation.examine(spec.env) if finding.notice]
+    assert not [notice.code for notice in notices if notice.can_block]
+    results = rollout(local, spec.env, spec.agent, draw_sample_block(local.simulation, spec, 2, 0))
+    assert (results.steps == 150).all()

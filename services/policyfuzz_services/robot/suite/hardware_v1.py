@@ -14,6 +14,7 @@ Entries: TypeAlias = dict[str, dict[str, Any] | str]
 # The size of a humanoid such as Unitree's G1, for which the sources give their speeds.
 _USUAL_SIZE, _GRAVITY = 0.9, 9.81
 _USUAL_STEP_SECONDS, _USUAL_EPISODE_SECONDS = 0.02, 6.0
+_LEAST_STEERED_SECONDS = 3.0
 _NO_GROUND = "It does not stand on the ground."
 _TOO_COARSE = "Its steps are too long for so short a delay."
 _NOTHING_FREE = "Neither its base nor an object is free to move."
@@ -43,18 +44,25 @@ def _events(robot: Profile) -> Entries:
     """Returns a change of command and two kicks, early enough to judge the recovery."""
     seconds, is_tracking = robot.shortest_seconds, robot.task == "tracking"
     pace = min(1, seconds / _USUAL_EPISODE_SECONDS)
-    first, gaps = pace, (max(0.2 * pace, 2 * robot.step_seconds), 0.8 * pace)
+    first, gaps = pace, (max(0.2, 2 * robot.step_seconds), 0.8 * pace)
     # A walker is judged on the last 2.7 s, and a motion from moment to moment.
     last = seconds - (1.3 if is_tracking else 3.5) * pace
     kick = _around(0.4 * _speed_scale(robot))
-    steer = {"kind": "command", **robot.commands, "at": _times(first, last - 0.5 * pace)}
-    shove = {"kind": "kick", "times": 2, **{f"velocity_{axis}": kick for axis in robot.axes}}
-    shove |= {"at": _times(0 if is_tracking else first, last), "gap": _times(*gaps)}
-    too_brief = {"Its episodes are too short for a sequence.": gaps[0] >= gaps[1]}
+    # As a sequence of one, so that a triage can try a case without it.
+    steer = {"kind": "command", "times": 1, **robot.commands}
+    steer |= {"at": _times(first, last - 0.5 * pace)}
+    shove = {"kind": "kick", **{f"velocity_{axis}": kick for axis in robot.axes}}
+    shove |= {"at": _times(0 if is_tracking else first, last)}
+    if gaps[1] > gaps[0]:
+        shove |= {"times": 2, "gap": _times(*gaps)}
+    unsteered = {
+        "No speed command has a range.": not robot.commands,
+        "Its episodes are too short to judge a second command.": seconds < _LEAST_STEERED_SECONDS,
+    }
     lying = {"It starts on the ground.": robot.task == "get_up"}
     return {
-        "steer": _unless(steer, {"No speed command has a range.": not robot.commands} | too_brief),
-        "shove": _unless(shove, {_NOTHING_FREE: not robot.axes} | lying | too_brief),
+        "steer": _unless(steer, unsteered),
+        "shove": _unless(shove, {_NOTHING_FREE: not robot.axes} | lying),
     }
 
 
