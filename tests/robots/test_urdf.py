@@ -161,6 +161,16 @@ def test_links_that_overlap_at_rest_do_not_jam(load, task):
     assert (data.ncon, codes(scene)) == (0, {"overlaps-excluded"})
 
 
+@pytest.mark.parametrize(
+    ("keys", "expected"), [({}, {"distant-links-overlap"}), ({"self_collision": False}, set())]
+)
+def test_a_hand_that_overlaps_a_foot_at_rest_blocks_the_gate(load, keys, expected):
+    leg = limb("foot", "leg", at="0.3 0 0")
+    arm = limb("arm", at="0.3 0 0"), limb("hand", "arm")
+    scene = load(urdf(leg, *arm), floor=False, armature=0, **keys)
+    assert {notice.code for notice in scene.notices if notice.severity == "blocks-gate"} == expected
+
+
 def test_a_mujoco_block_sets_options_and_other_programs_parts_are_ignored(load):
     others = (
         '<gazebo><plugin filename="libcontrol.so"/><sensor:camera/></gazebo>'

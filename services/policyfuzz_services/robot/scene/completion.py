@@ -29,6 +29,9 @@ FLOOR = "floor"
 _FLOOR_LOOK = "policyfuzz floor"
 _KEYS = SceneSpec.model_fields.keys() - {"scene", "assets", "stored_scene", "timestep"}
 _PER_JOINT_KEYS = ("armature", "torque_limit", "joint_damping", "joint_friction")
+# The links around a hip, a wrist or a waist overlap by design. Links further apart, such as a hand
+# and a thigh, overlap only in some poses, and could strike each other in others.
+_JOINTS_OF_A_HIP = 3
 
 
 @dataclass(frozen=True)
@@ -217,8 +220,12 @@ class Completion:
 
     def _exclude_overlaps(self) -> None:
         """Keeps the links of a URDF that overlap by design from colliding."""
-        if pairs := contact_rules.exclude_overlaps(self.spec, self.model):
-            self.notices.append(notices.OVERLAPS_EXCLUDED(pairs=notices.first_few(pairs)))
+        pairs = contact_rules.exclude_overlaps(self.spec, self.model)
+        distant = [pair for pair, joints in pairs.items() if joints > _JOINTS_OF_A_HIP]
+        if near := [pair for pair in pairs if pair not in distant]:
+            self.notices.append(notices.OVERLAPS_EXCLUDED(pairs=notices.first_few(near)))
+        if distant:
+            self.notices.append(notices.DISTANT_LINKS_OVERLAP(pairs=notices.first_few(distant)))
         if self.spec.excludes:
             self.model = self.spec.compile()
 

@@ -76,11 +76,12 @@ def set_self_collision(spec: Any, root: Any, collides: bool) -> None:
             spec.delete(pair)
 
 
-def exclude_overlaps(spec: Any, compiled: Any) -> list[str]:
-    """Excludes contacts between links that overlap in the file's pose, and returns those pairs.
+def exclude_overlaps(spec: Any, compiled: Any) -> dict[str, int]:
+    """Excludes contacts between links that overlap in the file's pose.
 
     A URDF cannot exclude contacts itself, and a mesh collides as its convex hull, so neighbouring
-    links often overlap. Their contact would jam the joints between them.
+    links often overlap. Their contact would jam the joints between them. Returns the name of each
+    such pair, with the number of joints between its links.
     """
     model = copy.copy(compiled)
     data, limited = mujoco.MjData(model), np.flatnonzero(model.jnt_limited)
@@ -106,9 +107,20 @@ def exclude_overlaps(spec: Any, compiled: Any) -> list[str]:
     }
     for one, other in sorted(overlaps | neighbours):
         spec.add_exclude(bodyname1=model.body(one).name, bodyname2=model.body(other).name)
-    return [
-        f"{model.body(a).name} with {model.body(b).name}" for a, b in sorted(overlaps - neighbours)
-    ]
+    return {
+        f"{model.body(one).name} with {model.body(other).name}": _joints_between(model, one, other)
+        for one, other in sorted(overlaps - neighbours)
+    }
+
+
+def _joints_between(model: Any, one: int, other: int) -> int:
+    """Returns the number of joints on the way from one body to another."""
+    count = 0
+    while one != other:
+        # A body has a higher id than its parent.
+        one, other = max(one, other), min(one, other)
+        count, one = count + model.body_jntnum[one], model.body_parentid[one]
+    return int(count)
 
 
 def _select_geoms(spec: Any, rule: ContactRule) -> list[Any]:

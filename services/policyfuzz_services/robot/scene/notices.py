@@ -66,6 +66,14 @@ OVERLAPS_EXCLUDED = NoticeKind(
     "Links of a URDF overlap at rest, and so do not collide with each other",
     "These links overlap while the joints are at 0, so they do not collide: {pairs}.",
 )
+DISTANT_LINKS_OVERLAP = NoticeKind(
+    "distant-links-overlap",
+    "blocks-gate",
+    "Links of a URDF that are far apart in its tree overlap at rest, and so never collide",
+    "These links overlap while the joints are at 0, so they pass through each other in every "
+    "pose, although more than three joints lie between them: {pairs}.",
+    "Use the robot's MJCF, or set robot.self_collision to false if its links cannot meet.",
+)
 INTEGRATOR_CHANGED = NoticeKind(
     "integrator-changed",
     "information",
