@@ -23,7 +23,7 @@ from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.fuzzer.service import LocalSession
 
-KICKS = {"booster_t1": 0.37, "unitree_g1": 0.39}
+KICKS = {"booster_t1": 0.37, "unitree_g1": 0.31}
 """The largest change of each robot's speed along either axis, in m/s."""
 SEQUENCE = {"times": 3, "at": {"range": ["0.4s", "0.8s"]}, "gap": {"range": ["0.3s", "0.6s"]}}
 SINGLE = {"at": {"range": ["0.4s", "2s"]}}

@@ -158,7 +158,7 @@ class EventDescriber:
         """Returns a phrase such as "2 of the 3 kicks of shove, 0.38 s apart"; empty for none."""
         values, present = self._schedule.values(point[None]), self.present_events(point)
         starts = {event: int(values[event.name]["at"][0]) for event in present}
-        phrases = []
+        phrases: list[str] = []
         for name in dict.fromkeys(
             e.declared.disturbance for e in sorted(starts, key=starts.__getitem__)
         ):
