@@ -300,6 +300,19 @@ def test_episodes_draw_from_their_seeds_unless_the_script_has_its_own(write):
     assert (first == other)[1].tolist() == [False, False, True]
 
 
+def test_a_script_cannot_undo_a_change_of_its_model_unseen(write):
+    start = "mujoco.mj_step(m, d); m.body_mass[1] += 1"
+    spec = write(start, "while True:\n    advance()\n    if d.time > 0.5: m.body_mass[1] = 2")
+    with Script(spec) as script:
+        changes = {0: Changes(model={"body_mass": np.array([0, 4.0])}, set_constants=True)}
+        live = script.start([0], stops=(), changes=changes)
+        live.step([0])
+        assert live.state["qvel"][0, 0] == pytest.approx(0.02 * GAIN * 0.5 / 4)
+        with pytest.raises(EpisodeError, match="body_mass"):
+            for _ in range(40):
+                live.step([0])
+
+
 def test_files_are_changed_only_in_a_scratch_folder(write, tmp_path):
     (tmp_path / "old").mkdir()
     for name in ("notes.txt", "old/a.txt", "gone.txt"):
@@ -307,7 +320,8 @@ def test_files_are_changed_only_in_a_scratch_folder(write, tmp_path):
     (tmp_path / "helper.py").write_text("")
     np.savez(tmp_path / "motion.npz", speeds=np.arange(3000.0))
     spec = write("""
-        import glob, os, pathlib, shutil, helper, imageio
+        import glob, os, pathlib, shutil, helper, imageio, matplotlib.pyplot as plt
+        plt.matplotlib.use("TkAgg"); plt.figure(figsize=(1, 1)).savefig("plot.png")
         os.makedirs("logs/run"); np.save("logs/run/x.npy", [2.0])
         with open("notes.txt", "a") as notes: notes.write("!")
         os.rename("old", "new"); os.remove("gone.txt"); shutil.copy2("new/a.txt", "logs")

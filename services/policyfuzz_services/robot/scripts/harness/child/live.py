@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from policyfuzz_services.robot.scripts.harness.child.control import Control
 
 _FORCE_FIELDS = ("xfrc_applied", "qfrc_applied")
+_STEPS_PER_CHECK = 16
 
 
 class LiveEpisode(PlannedEpisode):
@@ -33,7 +35,9 @@ class LiveEpisode(PlannedEpisode):
         self._views: list[tuple[Array, Array]] = []
         """For each reported array of the data, its part of the row and the array itself."""
         self._scalars: list[str] = []
-        self._changes = request.changes
+        self._changes = self._first_changes = request.changes
+        self._written: dict[str, tuple[Array, Array, Array]] = {}
+        """For each changed array of the model: itself, its changed places and their values."""
         self._forces: Arrays = {}
         """Added to the script's own for each physics step, since it may clear or set those."""
         self._own_forces: Arrays = {}
@@ -78,6 +82,8 @@ class LiveEpisode(PlannedEpisode):
 
     def call_planned(self, call: NetworkCall, place: int, *, is_actor: bool) -> None:
         if not place:
+            if self._written and not self.calls % _STEPS_PER_CHECK:
+                self._keep_model_changed()
             self._read_state()
         for part, values in zip(self._inputs[place].values(), call.inputs.values(), strict=True):
             part[:] = values.ravel()
@@ -133,6 +139,19 @@ class LiveEpisode(PlannedEpisode):
         if self._qpos_left and self._qpos.tobytes() != self._qpos_left:
             self._was_moved[0] = 1
 
+    def _keep_model_changed(self) -> None:
+        """Sees to it that the script does not undo a disturbance, which would then test nothing."""
+        for path, (field, changed, values) in self._written.items():
+            if np.array_equal(field[changed], values):
+                continue
+            if self.calls or not self._first_changes:
+                self.control.fail(
+                    f"overwrites {path} as it runs, which undoes a disturbance; remove that one."
+                )
+            # The script has gone on setting its model up after its first physics step.
+            self._make_changes(self.data.model, replace(self._first_changes, data={}, kick=None))
+            return
+
     def _make_changes(self, model: Any, changes: Changes) -> None:
         """Writes fields of the model and the data, and makes the kick if it is due."""
         for owner, fields in ((model, changes.model), (self.data, changes.data)):
@@ -145,7 +164,12 @@ class LiveEpisode(PlannedEpisode):
                     if not self._forces[name].any():
                         del self._forces[name]
                 elif isinstance(field, np.ndarray):
-                    field[...] = np.reshape(values, field.shape)
+                    values = np.reshape(values, field.shape)
+                    if owner is model:
+                        changed = field != values
+                        changed |= self._written[path][1] if path in self._written else False
+                        self._written[path] = field, changed, values[changed]
+                    field[...] = values
                 else:
                     setattr(holder, name, type(field)(np.asarray(values).item()))
         if changes.set_constants:

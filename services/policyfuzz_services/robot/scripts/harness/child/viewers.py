@@ -170,6 +170,7 @@ def install(control: Control, imports: Imports) -> None:
     for module, names in _WRITERS.items():
         imports.after(module, partial(_patch_writers, names), is_optional=True)
     imports.after("cv2", lambda cv2: patch(cv2, waitKey=lambda *_: -1))
+    imports.after("matplotlib", lambda matplotlib: patch(matplotlib, use=do_nothing))
     imports.after(
         "matplotlib.pyplot", lambda pyplot: patch(pyplot, show=do_nothing, pause=do_nothing)
     )
