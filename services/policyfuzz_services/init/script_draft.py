@@ -147,7 +147,10 @@ def _declared_draft(
     keys = campaign.env.robot
     assert keys and keys.stored_scene
     motion = files.get(keys.motion.stored or "") if keys.motion else None
-    setup = RobotSetup(campaign.env, keys, files[keys.stored_scene], motion, CodeAccess())
+    # Without the disturbances, since a slope or rough ground adds bodies that the script lacks.
+    lengths = {key: getattr(campaign.env, key) for key in ("horizon", "horizon_seconds")}
+    env = EnvironmentSpec(name=ROBOT, robot=keys, **lengths)
+    setup = RobotSetup(env, keys, files[keys.stored_scene], motion, CodeAccess())
     proof = Proof(setup, runs)
     proof.check(derivation.wiring.groups)
     undisturbed = [r for run, r in zip(runs, proof.replays, strict=True) if run.has_own_actions]
