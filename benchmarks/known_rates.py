@@ -12,8 +12,9 @@ from scipy.special import ndtri
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.jobs.estimate.chains import NormalSpace
-from policyfuzz_services.jobs.estimate.sampling import Budget, Sampler
+from policyfuzz_services.jobs.estimate.budget import Budget
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
+from policyfuzz_services.jobs.estimate.sampling import Sampler
 from policyfuzz_services.jobs.scores import ScoredCases
 
 

@@ -337,7 +337,7 @@ def estimate(
     out: Path | str | None = None,
     junit: Path | str | None = None,
     tests: int | str | None = None,
-    method: Literal["auto", "monte-carlo", "subset"] | None = None,
+    method: Literal["auto", "monte-carlo", "importance", "subset"] | None = None,
     at_most: float | str | None = None,
     seed: int | str | None = None,
     accept: Sequence[str] | str | None = None,
@@ -389,7 +389,7 @@ def estimate(
         out: Store the result in this folder, from which an interrupted estimate continues.
         junit: Write the gate as JUnit XML.
         tests: The most episodes. Default: 1000, and up to 20000 if failures are rare.
-        method: auto takes subset simulation if random cases fail too rarely. Default: auto.
+        method: auto samples by a learned risk if failures are rare. Default: auto.
         at_most: The gate passes only if the failure rate is shown to be below this.
         seed: Seeds the cases.
         accept: Waive the notice with this code; repeat it for more.

@@ -11,8 +11,8 @@ import policyfuzz
 from benchmarks.known_rates import estimated, normal_inputs
 from policyfuzz_services.domain.gates import apply_waivers, decide_gate
 from policyfuzz_services.domain.notices.notice import NoticeKind, notice_kinds
+from policyfuzz_services.jobs.estimate.budget import Budget
 from policyfuzz_services.jobs.estimate.job import apply_gate
-from policyfuzz_services.jobs.estimate.sampling import Budget
 from tests.signoff.beam import SAFE, codes, file, named, option
 
 GUESS = {"env.step_seconds": "A step may be longer."}
@@ -112,7 +112,9 @@ def test_identical_episodes_count_once(cli):
 
 def test_subset_simulation_can_fail_a_gate_but_a_hidden_window_gets_no_pass():
     def gate(margin, at_most, seed):
-        sampler = estimated(normal_inputs(2), margin, Budget(plain=10_000, subset=10_000), seed)
+        sampler = estimated(
+            normal_inputs(2), margin, Budget(plain=10_000, rare=10_000, method="subset"), seed
+        )
         found = apply_gate(sampler.estimate(), at_most, [])
         return found.gate, found.evidence
 

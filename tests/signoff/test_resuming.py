@@ -54,6 +54,11 @@ def subset_estimate(out, **options):
     return policyfuzz.estimate(beam, tests=2_000, method="subset", out=out, **options)
 
 
+def importance_estimate(out, **options):
+    beam = file(option("wind", normal=[0, 0.35], range=[-2, 2]))
+    return policyfuzz.estimate(beam, tests=2_000, out=out, **options)
+
+
 def envelope(out, **options):
     return policyfuzz.envelope(file(gust=0.1), tests=250, out=out, **options)
 
@@ -74,6 +79,9 @@ def regress(out, **options):
     [
         (estimate, "estimating the failure rate", 150),
         pytest.param(subset_estimate, "estimating the failure rate", 1_200, marks=pytest.mark.slow),
+        pytest.param(
+            importance_estimate, "estimating the failure rate", 1_000, marks=pytest.mark.slow
+        ),
         pytest.param(envelope, "finding the limits", 50, marks=pytest.mark.slow),
         (compare, "running the agents on the same cases", 100),
         pytest.param(regress, "running both agents on fresh cases", 100, marks=pytest.mark.slow),

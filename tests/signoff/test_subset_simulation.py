@@ -10,12 +10,12 @@ from scipy.stats import binom, norm
 
 from benchmarks.known_rates import PROBLEMS, estimated, normal_inputs
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
+from policyfuzz_services.jobs.estimate.budget import Budget
 from policyfuzz_services.jobs.estimate.job import apply_gate
 from policyfuzz_services.jobs.estimate.models import Estimate
-from policyfuzz_services.jobs.estimate.sampling import Budget
 from tests.signoff.beam import file, option
 
-BUDGET = Budget(plain=20_000, subset=20_000)
+BUDGET = Budget(plain=20_000, rare=20_000, method="subset")
 
 
 def runs(space, margin, count=10):
@@ -83,7 +83,7 @@ def test_subset_simulation_passes_a_gate_only_if_its_assumption_is_accepted(cli)
     wind = option("wind", normal=[0, 0.25], range=[-2, 2])
     beam = file(wind, requirements={"easy": "always(observation[0] < 1.5)"})
     gate = ("estimate", beam, "--at-most=0.02%", "--junit=j.xml", "--json")
-    found = cli(*gate, "--tests=12000", "--accept=subset-assumption").json
+    found = cli(*gate, "--tests=12000", "--method=subset", "--accept=subset-assumption").json
     assert (found["method"], found["reliable"], found["passed"]) == ("subset", True, True)
     assert found["low"] < norm.sf(4) < found["high"] < 2e-4 < found["plain_bound"]
     assert 1 < found["likeliest"][0]["input"]["wind"] < 1.05

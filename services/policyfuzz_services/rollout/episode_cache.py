@@ -92,9 +92,10 @@ class EpisodeCache:
             self._earlier_files[subfolder] = set(files)
         return subfolder
 
-    def next_file(self, subfolder: Path, request: str, cases: Cases) -> Path:
+    def next_file(self, subfolder: Path, request: str, cases: Cases, label: str = "") -> Path:
         """Returns the file for a request's results. Each repeat of a request gets another."""
-        stem = subfolder / _digest(request, cases.inputs.tobytes(), cases.env_seeds.tobytes())
+        digest = _digest(request, cases.inputs.tobytes(), cases.env_seeds.tobytes())
+        stem = subfolder / (f"{label}_{digest}" if label else digest)
         self._request_counts[stem] += 1
         return stem.with_name(f"{stem.name}-{self._request_counts[stem]}.npz")
 
@@ -103,6 +104,11 @@ class EpisodeCache:
         # In a folder that cannot be written, the files outlast `clear`.
         is_usable = not self._is_cleared and file in self._earlier_files[file.parent]
         return _read_batch(file) if is_usable else None
+
+    def unlabelled_batches(self, subfolder: Path) -> Iterator[StoredBatch]:
+        """Yields the batches of this attempt and of earlier ones whose requests had no label."""
+        files = (file for file in _batch_files(subfolder) if "_" not in file.name)
+        return filter(None, map(_read_batch, files))
 
     def store(self, file: Path, batch: StoredBatch) -> None:
         """Writes a batch, unless one of its episodes broke or the cache is full."""

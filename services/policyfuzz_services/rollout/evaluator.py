@@ -54,6 +54,8 @@ class Evaluator:
         self.episodes = 0
         """The cases asked for so far, cached or not, so that a resumed job counts the same."""
         self.errors: list[str] = []
+        self.cache_label = ""
+        """A name for this evaluator's cached batches, which keeps them out of `other_tests`."""
         self._validation, self._cache = validation, cache
         self._keep_errors, self._sensitivity = keep_errors, sensitivity
 
@@ -141,6 +143,16 @@ class Evaluator:
             batch = self._cache.load(subfolder / _SAMPLE_FILE)
         return (batch.cases, batch.results) if batch else None
 
+    def other_tests(self) -> Iterator[tuple[Cases, Results]]:
+        """Yields the agent's episodes that the job's earlier stages ran, in no particular order.
+
+        Reruns and episodes with extra noise are left out.
+        """
+        if self._cache and (subfolder := self._open_cache(self._subject())):
+            for batch in self._cache.unlabelled_batches(subfolder):
+                if batch.options == RunOptions():
+                    yield batch.cases, batch.results
+
     def _subject(self, policy: PolicySpec | None = None, validate: bool = False) -> Manifest:
         """Returns the manifest with the policy as its agent, and a validator only if one runs."""
         spec = self.manifest.spec
@@ -178,7 +190,7 @@ class Evaluator:
         """Returns an earlier attempt's results for a batch, or else runs and stores it."""
         assert self._cache
         request = options.model_dump_json() + needs.model_dump_json()
-        file = self._cache.next_file(subfolder, request, cases)
+        file = self._cache.next_file(subfolder, request, cases, self.cache_label)
         if stored := self._cache.load(file):
             self.runner.report_progress(len(cases))
             return stored.results

@@ -1,4 +1,4 @@
-"""The job that measures an agent's failure rate. See docs/signoff.md."""
+"""The job that measures an agent's failure rate. See docs/estimate.md."""
 
 from policyfuzz_services.domain.exit_status import GateFlags, gate_exit_status
 from policyfuzz_services.jobs.declaration import Job

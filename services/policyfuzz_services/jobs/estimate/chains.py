@@ -8,22 +8,20 @@ the level of one check's margin step by step.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtrit
+from scipy.special import stdtrit
 
 from policyfuzz_services.domain.batches import Array, Batch
-from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
 _LEVEL_SHARE = 0.1
 """The probability of each level, given the one before."""
-_MIN_QUANTILE = 1e-15
 _TARGET_ACCEPTANCE = 0.44
 _FIRST_SCALE, _MIN_SCALE, _MAX_SCALE = 0.6, 0.05, 4.0
 _MIN_SPREAD = 0.05
@@ -33,51 +31,6 @@ _MIN_ANCESTORS = 4
 _MIN_CHAIN_STEPS = 3
 # The levels and the steps' sizes are chosen from the sample, which ties the ancestors a little.
 _INTERVAL_WIDENING = 1.1
-
-
-class NormalSpace:
-    """The inputs as independent standard normal numbers, in which a Markov chain can move.
-
-    Seeds have no neighbours, and neither have inputs whose distribution is not declared. Those are
-    the *remainder* of a case, which a chain can only keep or draw anew.
-    """
-
-    def __init__(self, space: InputSpace, draw: Callable[[int], Cases], is_declared: bool) -> None:
-        """Makes the normal space of an input space.
-
-        Args:
-            draw: Returns so many independent random cases.
-            is_declared: Whether those follow the distributions that the space declares.
-        """
-        self.draw = draw
-        self._coordinates = {
-            column: c
-            for column, c in enumerate(space.coordinates)
-            if is_declared and c.kind != "seed" and c.low != c.high
-        }
-        self.dim = len(self._coordinates)
-
-    def to_points(self, cases: Cases, rng: np.random.Generator | None = None) -> Array:
-        """Returns each case's point in the normal space.
-
-        An integer or a choice maps to an interval: to a random point of it with `rng`, and else to
-        its middle.
-        """
-        shares = np.empty((len(cases), self.dim))
-        for axis, (column, coordinate) in enumerate(self._coordinates.items()):
-            values = cases.inputs[:, column]
-            shares[:, axis] = below = coordinate.shares_below(values)
-            if coordinate.kind != "real":
-                width = coordinate.shares_below(values + 1) - below
-                shares[:, axis] += width * (rng.random(len(cases)) if rng else 0.5)
-        return np.asarray(ndtri(np.clip(shares, _MIN_QUANTILE, 1 - _MIN_QUANTILE)))
-
-    def to_cases(self, points: Array, remainder: Cases) -> Cases:
-        """Returns the cases at points of the normal space, with the seeds of `remainder`."""
-        inputs, shares = remainder.inputs.copy(), ndtr(points)
-        for axis, (column, coordinate) in enumerate(self._coordinates.items()):
-            inputs[:, column] = coordinate.quantiles(shares[:, axis])
-        return Cases.of(inputs, remainder.env_seeds)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +17,21 @@ from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, str
 from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
-from policyfuzz_services.jobs.estimate import models, sampling
+from policyfuzz_services.jobs.estimate import models
 from policyfuzz_services.jobs.estimate import notices as kinds
-from policyfuzz_services.jobs.estimate.chains import NormalSpace
+from policyfuzz_services.jobs.estimate.budget import (
+    MAX_DEFAULT_TESTS,
+    MIN_RARE_TESTS,
+    Budget,
+    choose_budget,
+    tests_for_stratified_gate,
+)
+from policyfuzz_services.jobs.estimate.earlier_tests import earlier_tests
 from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, EstimateSpec, Span
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.estimate.report import estimate_suites
-from policyfuzz_services.jobs.estimate.sampling import Budget, Sampler
+from policyfuzz_services.jobs.estimate.sampling import LearningAids, Sampler
+from policyfuzz_services.jobs.estimate.stretching import Stretching, stretched_setup
 from policyfuzz_services.jobs.measurement import FailingCase
 from policyfuzz_services.jobs.scores import ScoredCases, Scorer, check_names
 from policyfuzz_services.jobs.subject import (
@@ -40,9 +49,20 @@ from policyfuzz_services.rollout.random_cases import sample_notices
 from policyfuzz_services.runtime.files import write_atomically
 
 _DEFAULT_SECONDS = 600
+_CACHE_LABEL = "estimate"
 _MAX_LIKELIEST = 5
 _SAME_DIRECTION_COSINE = 0.7
-_GATE_NOTICE_CODES = (IDENTICAL_EPISODES.code, kinds.SUBSET_ASSUMPTION.code)
+_GATE_NOTICE_CODES = (
+    IDENTICAL_EPISODES.code,
+    kinds.IMPORTANCE_ASSUMPTION.code,
+    kinds.SUBSET_ASSUMPTION.code,
+)
+_FINDINGS = {
+    "no-failure": "and none of them failed",
+    "no-pattern": "and showed no pattern of failures",
+    "too-rare": "and found failures only in extreme cases",
+    "too-rare-with-slope": "and found failures only in extreme cases",
+}
 
 
 def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
@@ -52,8 +72,8 @@ def estimate(work: EstimateSpec, context: JobContext) -> Estimate:
         if work.spec.time:
             raise SetupError("An estimate needs a fixed number of tests; give one with --tests.")
         options = options.replace(tests=work.spec.tests)
-    if options.method == "subset" and 0 < (options.tests or 0) < sampling.MIN_SUBSET_BUDGET:
-        raise SetupError(f"Subset simulation needs at least {sampling.MIN_SUBSET_BUDGET:,} tests.")
+    if options.method in ("importance", "subset") and 0 < (options.tests or 0) < MIN_RARE_TESTS:
+        raise SetupError(f"--method {options.method} needs at least {MIN_RARE_TESTS:,} tests.")
     if work.junit and not options.at_most:
         raise SetupError("--junit reports a gate; give the rate to stay below with --at-most.")
     junit = check_junit_path(work.junit)
@@ -74,11 +94,14 @@ def measure_failure_rate(
 ) -> Estimate:
     """Returns an estimate with its gate. `pooled` holds random cases that have run already."""
     manifest, info = subject.manifest, subject.manifest.environment
-    affordable = affordable_episodes(info, _DEFAULT_SECONDS, 0, sampling.MAX_DEFAULT_TESTS)
-    budget = sampling.choose_budget(options, affordable, sum(map(len, pooled)))
+    affordable = affordable_episodes(info, _DEFAULT_SECONDS, 0, MAX_DEFAULT_TESTS)
+    budget = choose_budget(options, affordable, sum(map(len, pooled)))
     evaluator = context.evaluator(manifest, subject.folder, sensitivity=options.at_most)
-    with context.counting("estimating the failure rate", max(budget.plain, budget.subset)):
-        result = _sample_rate(evaluator, budget, pooled)
+    evaluator.cache_label = _CACHE_LABEL
+    with context.counting("estimating the failure rate", max(budget.plain, budget.rare)):
+        result = _sample_rate(
+            evaluator, budget, pooled, lambda: _learning_aids(subject, evaluator, context)
+        )
     notices = result.notices
     if (search := subject.search) and search.tests:
         # What the search has shown about the set-up holds for these cases too.
@@ -110,28 +133,49 @@ def _compare_with_limit(result: Estimate, at_most: float) -> tuple[Gate, list[No
     assert result.plain_bound is not None
     if result.low > at_most:
         return "fail", []
-    if result.plain_bound < at_most:
+    if result.bound < at_most:
         return "pass", []
     repeats = IDENTICAL_EPISODES(cases=result.tests, episodes=result.different_episodes)
-    if clopper_pearson_interval(result.failures, result.tests)[1] < at_most:
+    is_stratified = result.method == "importance"
+    if not is_stratified and clopper_pearson_interval(result.failures, result.tests)[1] < at_most:
         return "pass", [repeats]
-    if result.method == "subset" and result.high < at_most:
-        needed = tests_needed_to_bound(at_most)
-        assumption = kinds.SUBSET_ASSUMPTION(bound=result.plain_bound, needed=needed)
+    if result.method != "monte-carlo" and result.high < at_most:
+        if is_stratified:
+            needed = tests_for_stratified_gate(result.rate, at_most)
+            assumption = kinds.IMPORTANCE_ASSUMPTION(bound=result.bound, needed=needed)
+        else:
+            needed = tests_needed_to_bound(at_most)
+            assumption = kinds.SUBSET_ASSUMPTION(bound=result.bound, needed=needed)
         return "pass", [assumption, repeats] if result.is_mostly_repeats else [assumption]
     return "inconclusive", []
 
 
-def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCases]) -> Estimate:
+def _learning_aids(subject: Subject, evaluator: Evaluator, context: JobContext) -> LearningAids:
+    """Returns the tests that other jobs have run, and a way to run stronger disturbances."""
+    earlier = earlier_tests(subject, evaluator)
+    if not (stretched := stretched_setup(subject.manifest, evaluator.simulation)):
+        return LearningAids(earlier)
+    manifest, names = stretched
+    # Nothing has promised that episodes work beyond the ranges, and no rate rests on these.
+    stronger = context.evaluator(manifest, subject.folder, keep_errors=True)
+    return LearningAids(earlier, Stretching(names, Scorer(stronger).score))
+
+
+def _sample_rate(
+    evaluator: Evaluator,
+    budget: Budget,
+    pooled: Sequence[ScoredCases],
+    aids: Callable[[], LearningAids],
+) -> Estimate:
     """Spends the budget, and returns the rates with the failing cases and the sample's notices."""
     spec, info, scorer = evaluator.manifest.spec, evaluator.info, Scorer(evaluator)
     rng = stream_rng(spec.seed, RandomStream.SUBSET_SIMULATION)
     draw = functools.partial(evaluator.draw_cases, rng=rng)
     space = NormalSpace(info.input_space, draw, _samples_as_declared(evaluator))
-    # Chains draw with repeats, which the different cases of a finite space do not resemble.
-    if not spec.vary_env_seed and info.input_space.size < 100 * budget.subset:
-        budget = Budget(plain=budget.plain, subset=0)
-    random = evaluator.draw_distinct_cases(max(budget.plain, budget.subset), SampleBlock.ESTIMATE)
+    # The other methods draw with repeats, unlike the different cases of a finite space.
+    if not spec.vary_env_seed and info.input_space.size < 100 * budget.rare:
+        budget = Budget(plain=budget.plain)
+    random = evaluator.draw_distinct_cases(max(budget.plain, budget.rare), SampleBlock.ESTIMATE)
     ended, motion = Counter[str](), MotionCounter.of(info)
 
     def count_details(scored: ScoredCases) -> None:
@@ -144,17 +188,18 @@ def _sample_rate(evaluator: Evaluator, budget: Budget, pooled: Sequence[ScoredCa
     for scored in pooled:
         sampler.add_pooled(scored)
     pooled_count = sampler.drawn
-    sampler.measure(budget, space, rng)
+    sampler.measure(budget, space, rng, aids)
     if not sampler.tests:
         raise SetupError(f"The environment refused all {sampler.drawn} cases.")
     drawn = sampler.drawn - pooled_count
-    asked = drawn if sampler.subset else budget.plain
-    notices = sample_notices(spec, info.input_space, asked, drawn)
+    notices = sample_notices(spec, info.input_space, drawn + sampler.is_exhausted, drawn)
     if 2 * sampler.different_episodes < sampler.tests:
         notices.append(kinds.FEW_EPISODES(tests=sampler.tests, episodes=sampler.different_episodes))
     if pooled_count:
         notices.append(kinds.TESTS_POOLED(tests=pooled_count))
-    return sampler.estimate().replace(
+    result = sampler.estimate()
+    notices += _risk_notices(sampler, result, sampler.episodes - drawn)
+    return result.replace(
         failing_inputs={
             c.name: Span(low=sampler.lowest_failing[column], high=sampler.highest_failing[column])
             for column, c in enumerate(info.input_space.coordinates)
@@ -175,6 +220,14 @@ def _samples_as_declared(evaluator: Evaluator) -> bool:
         return False
     inputs = evaluator.simulation.sample(evaluator.manifest.spec.agent_env, 8, 0)
     return np.allclose(inputs, space.sample(8, np.random.default_rng(0)))
+
+
+def _risk_notices(sampler: Sampler, result: Estimate, learning_tests: int) -> Iterator[Notice]:
+    """Yields a notice on whether the learned risk gave the rate, if it was learned."""
+    if sampler.importance:
+        yield kinds.IMPORTANCE_USED(bound=result.bound)
+    elif sampler.lesson and not sampler.subset:
+        yield kinds.RISK_NOT_USED(tests=learning_tests, finding=_FINDINGS[sampler.lesson])
 
 
 def _subset_notices(sampler: Sampler, manifest: Manifest) -> Iterator[Notice]:

@@ -11,7 +11,9 @@ from policyfuzz_services.jobs.options import Option, Options, Waivers
 from policyfuzz_services.metrics.store.job_results import SIGNOFF, ResultSeries
 from policyfuzz_services.reporting.motion.counts import MotionCounts
 
-DEFAULT_TESTS, DEFAULT_SUBSET_TESTS = 1_000, 20_000
+DEFAULT_TESTS, DEFAULT_RARE_TESTS = 1_000, 20_000
+
+Method = Literal["monte-carlo", "importance", "subset"]
 
 
 class EstimateOptions(Options):
@@ -20,14 +22,14 @@ class EstimateOptions(Options):
     tests: Annotated[
         Count | None,
         Option(
-            "N", default=f"{DEFAULT_TESTS}, and up to {DEFAULT_SUBSET_TESTS} if failures are rare"
+            "N", default=f"{DEFAULT_TESTS}, and up to {DEFAULT_RARE_TESTS} if failures are rare"
         ),
     ] = None
     """The most episodes."""
-    method: Annotated[Literal["auto", "monte-carlo", "subset"] | None, Option(default="auto")] = (
-        None
-    )
-    """auto takes subset simulation if random cases fail too rarely."""
+    method: Annotated[
+        Literal["auto", "monte-carlo", "importance", "subset"] | None, Option(default="auto")
+    ] = None
+    """auto samples by a learned risk if failures are rare."""
     at_most: Annotated[Rate | None, Option("RATE")] = None
     """The gate passes only if the failure rate is shown to be below this."""
     seed: Annotated[Whole | None, Option("S", default=0)] = None
@@ -65,12 +67,23 @@ class FailureRate(Model):
     """Whether `rate` means anything. If not, the interval is that of the random cases."""
 
 
+class Stratum(Model):
+    """What importance sampling has found among the cases of one level of learned risk."""
+
+    share: float
+    """The share of random cases that the stratum is meant to hold."""
+    tests: int
+    failures: int
+    rate: float
+    """The part of the failure rate that lies in the stratum."""
+
+
 class Estimate(StoredResult):
     """An agent's failure rate, the counts behind it, and the gate if one was asked for."""
 
     format: int = FORMAT
     tests: int
-    """The number of different random cases that ran to their end, without the refused ones."""
+    """The number of different plain random cases that ran to their end, without refused ones."""
     failures: int
     """The failures among `tests`."""
     rate: float
@@ -81,6 +94,12 @@ class Estimate(StoredResult):
     """The number of distinct episodes among `tests`."""
     plain_bound: float | None = omitted_unless_set(None)
     """The upper bound from the random cases alone, with identical episodes counted once."""
+    stratified_bound: float | None = omitted_unless_set(None)
+    """The upper bound from importance sampling, which assumes nothing of the learned risk."""
+    equivalent_tests: int | None = omitted_unless_set(None)
+    """The plain random cases that would give as narrow an interval as importance sampling."""
+    strata: list[Stratum] = omitted_unless_set([])
+    """The strata of importance sampling, the safest first."""
     invalid: int
     """The number of random cases that the environment refused."""
     failing_inputs: dict[str, Span]
@@ -91,11 +110,11 @@ class Estimate(StoredResult):
     """The number of `tests` that met each of a robot's endings."""
     motion: MotionCounts | None = omitted_unless_set(None)
     """Where `tests` passed through a robot's reference motion, and where they failed."""
-    method: Literal["monte-carlo", "subset"] = "monte-carlo"
+    method: Method = "monte-carlo"
     reliable: bool = True
     """Whether `rate` means anything. If not, the interval is that of the random cases."""
     episodes: int = 0
-    """The number of episodes that the estimate ran, with those of subset simulation."""
+    """The number of episodes that the estimate ran, with those that were not drawn plainly."""
     rates: dict[str, FailureRate] = omitted_unless_set({})
     """The rate of "crash rule", and of each requirement."""
     likeliest: list[FailingCase] = omitted_unless_set([])
@@ -109,6 +128,11 @@ class Estimate(StoredResult):
     """Whether the gate is `pass`."""
     folder: FileReference = omitted_unless_set("")
     """The campaign or the folder that holds the result. This field is not stored."""
+
+    @property
+    def bound(self) -> float:
+        """The upper bound that assumes nothing, on which a gate rests."""
+        return self.stratified_bound or self.plain_bound or self.high
 
     @property
     def is_mostly_repeats(self) -> bool:

@@ -18,6 +18,28 @@ SUBSET_ASSUMPTION = NoticeKind(
     "Run at least {needed:,} random cases: give estimate that many --tests and --method "
     "monte-carlo, or signoff five times as many.",
 )
+IMPORTANCE_ASSUMPTION = NoticeKind(
+    "importance-assumption",
+    "blocks-pass",
+    "The rate is below the limit only if the learned risk overlooks no region of failures",
+    "The rate is estimated to be below the limit, but few tests went to the cases that seem safe. "
+    "If failures hide among those, it may be as high as {bound:.2g}.",
+    "Give estimate at least {needed:,} --tests, or signoff five times as many.",
+)
+IMPORTANCE_USED = NoticeKind(
+    "importance-used",
+    "information",
+    "The rate comes from importance sampling",
+    "Most tests went to the cases with a high learned risk, and the interval assumes that no "
+    "region of failures has gone unseen. Without that assumption the rate is below {bound:.2g}.",
+)
+RISK_NOT_USED = NoticeKind(
+    "risk-not-used",
+    "information",
+    "Sampling by a learned risk would not have paid, so the rate comes from plain random cases",
+    "The rate comes from plain random cases. Another {tests:,} tests went where failures seemed "
+    "likeliest, {finding}.",
+)
 SUBSET_UNRELIABLE = NoticeKind(
     "subset-unreliable",
     "caution",

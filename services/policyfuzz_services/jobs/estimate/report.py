@@ -7,6 +7,7 @@ from policyfuzz_services.domain.gates import Gate, blocking_notices
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.statistics import tests_needed_to_bound
 from policyfuzz_services.domain.text import format_percent
+from policyfuzz_services.jobs.estimate.budget import tests_for_stratified_gate
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, FailureRate
 from policyfuzz_services.jobs.measurement import FailingCase
 from policyfuzz_services.reporting import notice_text
@@ -15,11 +16,12 @@ from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.motion.counts import MotionEvidence
 from policyfuzz_services.reporting.motion.report import motion_sentences
 from policyfuzz_services.reporting.notice_text import gate_sentence
-from policyfuzz_services.reporting.page import Section, SectionSource
+from policyfuzz_services.reporting.page import Plot, Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
 from policyfuzz_services.reporting.tables import Table
 
 _MAX_SPANS = 12
+_METHODS = {"importance": "importance sampling", "subset": "subset simulation"}
 
 
 def format_estimate(estimate: Estimate) -> list[str]:
@@ -31,6 +33,9 @@ def format_estimate(estimate: Estimate) -> list[str]:
         lines.append(f"The rate {subject} is {rate_text(rates[CRASH_RULE_MARGIN])}.")
     lines += ending_sentences(estimate)
     for name, count in estimate.broken.items():
+        if estimate.strata:
+            lines.append(f"The rate at which it breaks {name} is {rate_text(rates[name])}.")
+            continue
         rate = f"; its rate is {rate_text(rates[name])}" if name in rates else ""
         lines.append(f"The requirement {name} is broken in {count:,}{rate}.")
     lines += motion_sentences(estimate_motion(estimate))
@@ -82,9 +87,20 @@ def estimate_section(estimate: Estimate) -> Section:
         [
             " ".join([*estimate_summary(estimate), *ending_sentences(estimate)]),
             rates if len(estimate.rates) > 1 else None,
+            _strata_plot(estimate),
             likeliest if estimate.likeliest else None,
         ],
     )
+
+
+def _strata_plot(estimate: Estimate) -> Plot | None:
+    """Returns the plot of importance sampling's strata; None for another method."""
+    if not estimate.strata:
+        return None
+    # Imported late, since the terminal's text needs no Matplotlib.
+    from policyfuzz_services.jobs.estimate.plots import plot_strata
+
+    return plot_strata(estimate.strata)
 
 
 def estimate_motion(estimate: Estimate | None) -> MotionEvidence | None:
@@ -94,13 +110,22 @@ def estimate_motion(estimate: Estimate | None) -> MotionEvidence | None:
 
 def estimate_summary(estimate: Estimate) -> list[str]:
     """Returns sentences with an estimate's count of failures and its rate."""
+    counted = f"{estimate.failures:,} of {estimate.tests:,} random cases fail."
     method = ""
-    if estimate.method == "subset":
-        method = f", by subset simulation in {format_count(estimate.episodes, 'test')}"
-    sentences = [
-        f"{estimate.failures:,} of {estimate.tests:,} random cases fail.",
-        f"The failure rate is {rate_text(estimate)}{method}.",
-    ]
+    if estimate.method != "monte-carlo":
+        method = f", by {_METHODS[estimate.method]} in {format_count(estimate.episodes, 'test')}"
+    sentences = [f"The failure rate is {rate_text(estimate)}{method}."]
+    if estimate.strata:
+        failures = sum(stratum.failures for stratum in estimate.strata)
+        tests = sum(stratum.tests for stratum in estimate.strata)
+        sentences.append(
+            f"Of {tests:,} cases that were drawn by their learned risk, {failures:,} fail."
+        )
+    else:
+        sentences.insert(0, counted)
+    if (plain := estimate.equivalent_tests or 0) > estimate.episodes:
+        rounded = int(float(f"{plain:.2g}"))
+        sentences.append(f"Plain sampling takes about {rounded:,} tests for so narrow an interval.")
     if estimate.invalid:
         sentences.append(f"The environment refused another {estimate.invalid:,} cases.")
     return sentences
@@ -136,17 +161,20 @@ def rate_gate_reason(estimate: Estimate, is_stage: bool = False) -> str:
     assert estimate.at_most
     limit = format_percent(estimate.at_most)
     if estimate.evidence == "pass":
-        is_shown = (estimate.plain_bound or estimate.high) < estimate.at_most
+        is_shown = estimate.bound < estimate.at_most
         return f"the failure rate is {'shown' if is_shown else 'estimated'} to be below {limit}"
     if estimate.evidence == "fail":
         return f"the failure rate is above {limit}"
     needed, step = tests_needed_to_bound(estimate.at_most), "Run more --tests"
+    share = ", and the estimate gets a fifth of them" if is_stage else ""
     if estimate.is_mostly_repeats:
         step = "Let more of the set-up vary, since identical episodes count once"
     elif estimate.rate >= estimate.at_most:
         step += " to tell, though it is probably higher"
+    elif estimate.strata:
+        needed = tests_for_stratified_gate(estimate.rate, estimate.at_most)
+        step += f"; showing it takes about {max(needed, 2 * estimate.episodes):,}{share}"
     elif estimate.tests < needed:
-        share = ", and the estimate gets a fifth of them" if is_stage else ""
         step += f"; showing it takes {needed:,} random cases without a failure{share}"
     return (
         f"the failure rate is not shown to be below {limit}, since it may be as high as "

@@ -1,64 +1,46 @@
-"""Chooses between plain Monte Carlo and subset simulation, and spends a budget on them."""
+"""Chooses among plain, importance and subset sampling, and spends a budget on the choice."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from policyfuzz_services.domain import limits
+from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.randomness import HashSet
 from policyfuzz_services.domain.records import Cases
-from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
-from policyfuzz_services.jobs.estimate import models
-from policyfuzz_services.jobs.estimate.chains import NormalSpace
-from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, FailureRate
+from policyfuzz_services.domain.statistics import clopper_pearson_interval
+from policyfuzz_services.jobs.estimate.budget import MIN_RARE_TESTS, Budget
+from policyfuzz_services.jobs.estimate.importance import ImportanceSampling
+from policyfuzz_services.jobs.estimate.learning import Learner, Lesson
+from policyfuzz_services.jobs.estimate.models import Estimate, FailureRate, Method
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
+from policyfuzz_services.jobs.estimate.stretching import Stretching
 from policyfuzz_services.jobs.estimate.subset import SubsetResult, SubsetSimulation
-from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
+from policyfuzz_services.jobs.estimate.weighted import equivalent_tests, upper_bound
+from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction, Scores
 
-MIN_SUBSET_BUDGET = 2_000
-MAX_DEFAULT_TESTS = 120_000
-"""Enough to show a rate of 1e-4 by random cases alone."""
-_FIRST_LEVEL_SHARE = 0.15
-_MAX_FIRST_LEVEL = 200_000
-# With so many failures expected in the budget, plain sampling is about as exact, and assumes less.
-_ENOUGH_FAILURES = 20
+_PILOT_SHARE, _MIN_PILOT, _MAX_PILOT = 0.03, 200, 1_000
+_COMMON_RATE = 0.02
+"""From this rate on, plain sampling is cheap, and its interval is exact."""
+_LEARNING_ROUND_SHARE, _MAX_LEARNING_ROUND, _MAX_LEARNING_ROUND_OF_GATE = 0.075, 1_000, 500
+_TRIAL_CANDIDATES_PER_TEST, _MAX_TRIAL_CANDIDATES = 15, 1_000_000
+_ROUNDS, _ROUNDS_OF_GATE, _MAX_ROUND = 6, 10, 50_000
+_FIRST_LEVEL_SHARE, _MAX_FIRST_LEVEL = 0.15, 200_000
 # Random cases may cut a wide interval of subset simulation, at this small cost to its coverage.
 _CUTTING_ALPHA = 0.004
 _MIN_RELIABLE_FAILURES = 10
 _MAX_KEPT_FAILURES = 5_000
 
 
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    """The episodes that an estimate may run, under each of its two methods."""
+@dataclass(frozen=True)
+class LearningAids:
+    """What helps to learn the risk, besides the estimate's own tests."""
 
-    plain: int
-    """All the episodes, if only random cases run."""
-    subset: int
-    """All the episodes, if subset simulation is used; 0 if it must not be."""
-    is_subset_forced: bool = False
-
-
-def choose_budget(options: EstimateOptions, affordable: int, pooled: int = 0) -> Budget:
-    """Returns an estimate's budget, given the number of `pooled` cases that have run already.
-
-    If the options state no `tests`, the budget grows with the gate up to `affordable` episodes.
-    """
-    usual = min(affordable, models.DEFAULT_SUBSET_TESTS)
-    if options.method == "subset":
-        tests = options.tests or max(usual, MIN_SUBSET_BUDGET)
-        return Budget(plain=tests, subset=tests, is_subset_forced=True)
-    plain, subset = options.tests or models.DEFAULT_TESTS, options.tests or usual
-    needed = tests_needed_to_bound(options.at_most) if options.at_most else None
-    if needed and not options.tests:
-        # Three times the least leaves room for a few failures.
-        plain = max(plain, min(3 * needed, affordable if needed <= affordable else usual))
-    # A bound from random cases assumes nothing, so it is the better evidence where it suffices.
-    plain_suffices = needed is not None and needed <= plain + pooled
-    if options.method == "monte-carlo" or plain_suffices or subset < MIN_SUBSET_BUDGET:
-        subset = 0
-    return Budget(plain=plain, subset=subset)
+    earlier: Sequence[ScoredCases] = ()
+    """The tests that other jobs have run."""
+    stretching: Stretching | None = None
 
 
 class Sampler:
@@ -79,11 +61,17 @@ class Sampler:
         self.failures = 0
         self.broken = np.zeros(len(check_names), dtype=int)
         self.episodes = 0
-        """The episodes that this sampler has run, by either method."""
+        """The episodes that this sampler has run, by any method."""
         self.failing: list[ScoredCases] = []
-        """Failures of either method; where they are many, some of each batch."""
+        """Failures of any method; where they are many, some of each batch."""
         self.lowest_failing, self.highest_failing = np.array(np.inf), np.array(-np.inf)
+        self.lesson: Lesson | None = None
+        """How the learning of the risk has ended; None if there was none."""
+        self.importance: ImportanceSampling | None = None
         self.subset: SubsetResult | None = None
+        self.is_exhausted = False
+        """Whether the environment has run out of different cases."""
+        self._pooled: list[Scores] = []
         self._random, self._score, self._check_names = random, score, check_names
         self._on_random = on_random
         self._waiting: Cases | None = None
@@ -93,28 +81,53 @@ class Sampler:
         """Counts random cases that have been run elsewhere."""
         self._count_random(scored)
         self._keep_failures(scored)
+        self._pooled.append(scored.scores)
 
-    def measure(self, budget: Budget, space: NormalSpace, rng: np.random.Generator) -> None:
-        """Spends the budget: on subset simulation if failures are rare, else on random cases."""
-        if budget.subset:
-            self.subset = self._try_subset_simulation(budget, space, rng)
+    def measure(
+        self,
+        budget: Budget,
+        space: NormalSpace,
+        rng: np.random.Generator,
+        aids: Callable[[], LearningAids] = LearningAids,
+    ) -> None:
+        """Spends the budget: on random cases if failures are common, and else by the risk.
+
+        `aids` is called only if the risk is to be learned.
+        """
+        total = budget.plain
+        if budget.method == "subset":
+            self._run_subset_simulation(budget.rare, [], space, rng)
+        elif budget.rare:
+            pilot = int(np.clip(_PILOT_SHARE * budget.rare, _MIN_PILOT, _MAX_PILOT))
+            # A default budget grows only after its random cases have shown that it has to.
+            is_growing = budget.plain < budget.rare and not budget.limit
+            first = list(self._run_random(budget.plain if is_growing else pilot))
+            if budget.method or self.failures < _COMMON_RATE * self.tests:
+                if space.dim and any(scored.complete.any() for scored in first):
+                    self._sample_by_risk(budget, first, space, rng, aids())
+                learning = self.episodes - sum(map(len, first))
+                total = min(budget.rare, total + learning) if budget.limit else budget.rare
         if self.method == "monte-carlo":
-            for _ in self._run_random(budget.plain - self.episodes):
+            for _ in self._run_random(total - self.episodes):
                 pass
 
     def estimate(self) -> Estimate:
         """Returns the counts and the rates that have been measured."""
+        overall, rates = self._rates()
         return Estimate(
-            **self.overall.model_dump(),
+            **overall.model_dump(),
             tests=self.tests,
             failures=self.failures,
             different_episodes=self.different_episodes,
             plain_bound=self.plain_bound(self.failures),
+            stratified_bound=self._stratified_bound() if self.importance else None,
+            equivalent_tests=equivalent_tests(overall) if self.importance else None,
+            strata=self.importance.strata() if self.importance else [],
             invalid=self.drawn - self.tests,
             failing_inputs={},
             method=self.method,
             episodes=self.episodes,
-            rates=self.rates,
+            rates=dict(zip(self._check_names, rates, strict=True)),
         )
 
     def plain_bound(self, failures: int) -> float:
@@ -132,50 +145,86 @@ class Sampler:
         return len(self._episode_hashes)
 
     @property
-    def method(self) -> Literal["monte-carlo", "subset"]:
+    def method(self) -> Method:
         """The method that the overall rate comes from."""
+        if self.importance:
+            return "importance"
         return "subset" if self.subset and self.subset.overall else "monte-carlo"
 
     @property
     def overall(self) -> FailureRate:
         """The rate of any failure, with its interval."""
-        if not (self.subset and (rate := self.subset.overall)):
-            return self._plain_rate(self.failures)
-        low, high = clopper_pearson_interval(self.failures, self.tests, _CUTTING_ALPHA)
-        if low <= rate.rate <= high:
-            return rate.replace(low=max(rate.low, low), high=min(rate.high, high))
-        return rate
+        return self._rates()[0]
 
-    @property
-    def rates(self) -> dict[str, FailureRate]:
-        """The failure rate of the crash rule and of each requirement, by name."""
-        subset, overall, rates = self.subset or SubsetResult(), self.overall, {}
-        for check, name in enumerate(self._check_names):
-            rate = subset.rates.get(check) or self._plain_rate(int(self.broken[check]))
+    def _rates(self) -> tuple[FailureRate, list[FailureRate]]:
+        """Returns the rate of any failure, and those of the crash rule and each requirement."""
+        if self.importance:
+            return self.importance.rates(self._stratified_bound())
+        subset, rates = self.subset or SubsetResult(), []
+        overall = subset.overall or self._plain_rate(self.failures)
+        low, high = clopper_pearson_interval(self.failures, self.tests, _CUTTING_ALPHA)
+        if subset.overall and low <= overall.rate <= high:
+            overall = overall.replace(low=max(overall.low, low), high=min(overall.high, high))
+        for check, broken in enumerate(self.broken.tolist()):
+            rate = subset.rates.get(check) or self._plain_rate(broken)
             # No part is more frequent than the whole, where that includes it.
             if check or not subset.leaves_out_crash_rule:
                 rate = rate.replace(high=max(min(rate.high, overall.high), rate.rate))
-            rates[name] = rate
-        return rates
+            rates.append(rate)
+        return overall, rates
 
-    def _try_subset_simulation(
-        self, budget: Budget, space: NormalSpace, rng: np.random.Generator
-    ) -> SubsetResult | None:
-        """Runs random cases as a first level, and subset simulation if few enough of them fail."""
+    def _stratified_bound(self) -> float:
+        """Returns the exact upper bound of importance sampling; identical episodes count once."""
+        assert self.importance
+        return upper_bound(self.importance.rounds, self.different_episodes / self.tests)
+
+    def _sample_by_risk(
+        self,
+        budget: Budget,
+        first: list[ScoredCases],
+        space: NormalSpace,
+        rng: np.random.Generator,
+        aids: LearningAids,
+    ) -> None:
+        """Learns the risk, and spends the rest of the budget by it if that is going to pay."""
+        own = ScoredCases.concatenate(first)
+        usual_margins: Array = np.median(np.nan_to_num(own.margins[own.complete]), axis=0)
+        if stretching := aids.stretching:
+            run = functools.partial(self._run_stretched, stretching.score, space)
+            stretching = replace(stretching, score=run)
+        learner = Learner(space, self._run, rng, [*aids.earlier, own], stretching)
+        most = _MAX_LEARNING_ROUND_OF_GATE if budget.limit else _MAX_LEARNING_ROUND
+        size = min(int(_LEARNING_ROUND_SHARE * budget.rare), most)
+        reach = min(_TRIAL_CANDIDATES_PER_TEST * budget.rare, _MAX_TRIAL_CANDIDATES)
+        self.lesson = learner.learn(size, reach, usual_margins)
+        left = budget.rare - self.episodes
+        # Subset simulation passes no gate, so plain random cases are better where they can.
+        may_descend = left >= MIN_RARE_TESTS and not (budget.limit or budget.method)
+        if self.lesson == "learned":
+            plain = Scores.concatenate([*self._pooled, own.scores])
+            self.importance = ImportanceSampling(
+                learner, plain, usual_margins, rng, self._count_random
+            )
+            count = max(_ROUNDS_OF_GATE if budget.limit else _ROUNDS, left // _MAX_ROUND)
+            for number in range(count):
+                self.importance.run_round((left + number) // count, bool(budget.limit))
+                if budget.may_stop and budget.limit and self._stratified_bound() < budget.limit:
+                    break
+        elif self.lesson == "too-rare-with-slope" and may_descend:
+            self._run_subset_simulation(budget.rare, first, space, rng)
+
+    def _run_subset_simulation(
+        self, budget: int, first: list[ScoredCases], space: NormalSpace, rng: np.random.Generator
+    ) -> None:
+        """Fills up the random cases `first` to a first level, and descends from it if few fail."""
         fitting = limits.BATCH_BYTES // (8 * max(space.dim, 1))
-        size = min(max(int(_FIRST_LEVEL_SHARE * budget.subset), 1), _MAX_FIRST_LEVEL, fitting)
-        if budget.plain < budget.subset:
-            size = max(size, budget.plain)
-        batches = list(self._run_random(size))
-        is_rare = self.failures * budget.plain < _ENOUGH_FAILURES * self.tests
-        is_common = self.failures >= _FIRST_LEVEL_SHARE * self.tests
-        if self.episodes < size or is_common or not (is_rare or budget.is_subset_forced):
-            return None
-        random = ScoredCases.concatenate(batches)
-        simulation = SubsetSimulation(
-            space, self._run, random[random.complete], self._check_names, rng
-        )
-        return simulation.run(budget.subset - self.episodes)
+        size = min(max(int(_FIRST_LEVEL_SHARE * budget), 1), _MAX_FIRST_LEVEL, fitting)
+        random = ScoredCases.concatenate([*first, *self._run_random(size - sum(map(len, first)))])
+        if not self.is_exhausted and self.failures < _FIRST_LEVEL_SHARE * self.tests:
+            simulation = SubsetSimulation(
+                space, self._run, random[random.complete], self._check_names, rng
+            )
+            self.subset = simulation.run(budget - self.episodes)
 
     def _plain_rate(self, failures: int) -> FailureRate:
         """Returns the rate and the interval that so many failures among the random cases give."""
@@ -191,6 +240,7 @@ class Sampler:
             count -= len(scored)
             self._count_random(scored)
             yield scored
+        self.is_exhausted |= count > 0
 
     def _count_random(self, scored: ScoredCases) -> None:
         """Adds random cases to the counts on which the plain rates rest."""
@@ -202,10 +252,17 @@ class Sampler:
         self._on_random(scored[scored.complete])
 
     def _run(self, cases: Cases) -> ScoredCases:
-        """Scores cases of either method, counts their episodes, and keeps their failures."""
+        """Scores cases of any method, counts their episodes, and keeps their failures."""
         scored = self._score(cases)
         self.episodes += len(cases)
         self._keep_failures(scored)
+        return scored
+
+    def _run_stretched(self, score: ScoreFunction, space: NormalSpace, cases: Cases) -> ScoredCases:
+        """Like `_run`, for cases of which only some lie within the declared ranges."""
+        scored = score(cases)
+        self.episodes += len(cases)
+        self._keep_failures(scored[space.contains(cases.inputs)])
         return scored
 
     def _keep_failures(self, scored: ScoredCases) -> None:

@@ -16,10 +16,10 @@ from policyfuzz_services.jobs.estimate.chains import (
     Chains,
     ChainStates,
     Descent,
-    NormalSpace,
     descend_levels,
 )
 from policyfuzz_services.jobs.estimate.models import FailureRate
+from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.scores import ScoredCases, ScoreFunction
 
 _PILOT_SHARE, _MAX_SHARE_OF_ALL_PILOTS, _CROSS_CHECK_SHARE = 0.12, 0.35, 0.08

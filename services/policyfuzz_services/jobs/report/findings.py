@@ -146,7 +146,7 @@ def finding_sentences(
         ]
     if estimate:
         sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
-        if len(estimate.rates) > 1 and estimate.failures:
+        if len(estimate.rates) > 1 and estimate.rate:
             sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
         sentences += ending_sentences(estimate)
     if endings := format_ending_counts(ended, "test"):

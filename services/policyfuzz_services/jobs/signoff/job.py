@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.gates import apply_waivers, merge_stage_notices
 from policyfuzz_services.domain.notices.campaigns import STALE_CAMPAIGN
 from policyfuzz_services.domain.notices.notice import Notice
-from policyfuzz_services.domain.records import Outcome, Results
 from policyfuzz_services.domain.spec import CampaignSpec, Resources
 from policyfuzz_services.domain.summary import Identity, Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
@@ -47,7 +45,6 @@ Result = TypeVar("Result", Triage, Envelope, Estimate, Joints)
 _MIN_ESTIMATE_TESTS, _MAX_ENVELOPE_TESTS = 20, 200_000
 # Besides its search for causes, a triage runs about so many times its option `cases`.
 _TRIAGE_BATCHES, _CAUSE_SEARCH_SHARE = 14, 0.45
-_EXTRA_PREFIX = "extra_"
 
 
 def signoff(work: SignoffSpec, context: JobContext) -> Signoff:
@@ -271,23 +268,8 @@ def _pooled_cases(
         columns = [name for name in directory.columns() if name not in segments.TRAJECTORY_COLUMNS]
         for table in filter(len, directory.tables(columns, pc.field("origin") == "random")):
             cases = segments.cases_from_table(table, info)
-            yield ScoredCases.of(cases, _results_from_table(table), requirements)
+            yield ScoredCases.of(cases, segments.results_from_table(table), requirements)
     if sample := context.evaluator(subject.manifest, subject.folder).shared_sample():
         cases, results = sample
         if len(np.unique(cases.env_seeds)) > 1:
             yield ScoredCases.of(cases, results, requirements)
-
-
-def _results_from_table(table: pa.Table) -> Results:
-    """Returns the results in a table of stored tests, without their verdicts and states."""
-    extras = (name for name in table.column_names if name.startswith(_EXTRA_PREFIX))
-    return Results(
-        outcomes=segments.codes_from_words(table["outcome"], Outcome),
-        verdicts=np.zeros(len(table), dtype=np.int8),
-        steps=table["steps"].to_numpy(),
-        returns=table["return"].to_numpy(),
-        final_states=np.zeros((len(table), 0), dtype=np.float32),
-        trajectory_hashes=table["trajectory_hash"].to_numpy(),
-        extras={name.removeprefix(_EXTRA_PREFIX): table[name].to_numpy() for name in extras},
-        errors=[""] * len(table),
-    )

@@ -20,6 +20,7 @@ from policyfuzz_services.domain.records import (
     Outcome,
     Phase,
     Proposals,
+    Results,
     Tests,
     Trajectories,
     Verdict,
@@ -27,6 +28,7 @@ from policyfuzz_services.domain.records import (
 )
 from policyfuzz_services.domain.text import clean_message
 
+_EXTRA_PREFIX = "extra_"
 TRAJECTORY_COLUMNS = ("states", "actions", "rewards")
 
 
@@ -92,6 +94,21 @@ def cases_from_table(table: pa.Table, info: EnvironmentInfo) -> Cases:
         ids=table["id"].to_numpy(),
         inputs=inputs_from_table(table, info),
         env_seeds=table["env_seed"].to_numpy(),
+    )
+
+
+def results_from_table(table: pa.Table) -> Results:
+    """Returns the results in a table of stored tests, without their verdicts and states."""
+    extras = (name for name in table.column_names if name.startswith(_EXTRA_PREFIX))
+    return Results(
+        outcomes=codes_from_words(table["outcome"], Outcome),
+        verdicts=np.zeros(len(table), dtype=np.int8),
+        steps=table["steps"].to_numpy(),
+        returns=table["return"].to_numpy(),
+        final_states=np.zeros((len(table), 0), dtype=np.float32),
+        trajectory_hashes=table["trajectory_hash"].to_numpy(),
+        extras={name.removeprefix(_EXTRA_PREFIX): table[name].to_numpy() for name in extras},
+        errors=[""] * len(table),
     )
 
 
