@@ -92,7 +92,11 @@ def test_a_spec_holds_the_version_and_runs_as_its_entries_written_out_do(service
     spec = spec_of(services, horizon="1s")
     suite = spec.env.suite
     assert (suite.version, suite.scales) == (1, {"mass": 8.22, "size": 0.54})
-    assert not suite.left_out and spec.vary_env_seed and not record.describe_changes(spec.env)
+    assert (
+        list(suite.left_out) == ["steer"]
+        and spec.vary_env_seed
+        and not record.describe_changes(spec.env)
+    )
     plain = EnvironmentSpec(name="quadruped", horizon="1s", disturbances=suite.entries)
     unresolved = EnvironmentSpec(name="quadruped", horizon="1s", suite="hardware")
     cases, agent = (

@@ -15,6 +15,7 @@ from policyfuzz_services.reporting.phrases import format_count, join_words
 from policyfuzz_services.rollout.disturbances.sequences import Event, Schedule
 
 _START_TIMES = 8
+_FINEST_SUBSTEPS = 1_000
 _NOUNS = {"kick": "kicks", "push": "pushes", "command": "command changes"}
 
 
@@ -146,7 +147,8 @@ class EventDescriber:
     def __init__(
         self, env: EnvironmentSpec, step_seconds: float | None, columns: EventColumns
     ) -> None:
-        self._schedule = Schedule(env.disturbances, Clock(step_seconds))
+        # Only the events' starts are read. A coarse clock would refuse a delay of part of a step.
+        self._schedule = Schedule(env.disturbances, Clock(step_seconds, _FINEST_SUBSTEPS))
         self._step_seconds, self._columns = step_seconds, columns
 
     def present_events(self, point: Array) -> list[Event]:

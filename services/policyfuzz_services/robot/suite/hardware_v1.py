@@ -51,7 +51,7 @@ def _events(robot: Profile) -> Entries:
     # As a sequence of one, so that a triage can try a case without it.
     steer = {"kind": "command", "times": 1, **robot.commands}
     steer |= {"at": _times(first, last - 0.5 * pace)}
-    shove = {"kind": "kick", **{f"velocity_{axis}": kick for axis in robot.axes}}
+    shove: dict[str, Any] = {"kind": "kick", **{f"velocity_{axis}": kick for axis in robot.axes}}
     shove |= {"at": _times(0 if is_tracking else first, last)}
     if gaps[1] > gaps[0]:
         shove |= {"times": 2, "gap": _times(*gaps)}
