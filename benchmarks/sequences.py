@@ -8,7 +8,8 @@ episode lasts a second longer.
 import math
 import os
 import statistics
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,14 @@ from benchmarks.real_problems import RealProblem, example, opened
 from benchmarks.search_loop import search
 from benchmarks.sim2sim import PlainRobot
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.input_space import Varying
 from policyfuzz_services.domain.records import Cases, Results
 from policyfuzz_services.fuzzer.service import LocalSession
 
-KICKS = {"booster_t1": 0.37, "unitree_g1": 0.31}
+KICKS = {"booster_t1": 0.37, "unitree_g1": 0.39}
 """The largest change of each robot's speed along either axis, in m/s."""
+# At its example's top speed of 1 m/s, single kicks of 0.44 m/s already fell G1.
+_COMMANDS = {"unitree_g1": {"forward": Varying(range=[-0.5, 0.5])}}
 SEQUENCE = {"times": 3, "at": {"range": ["0.4s", "0.8s"]}, "gap": {"range": ["0.3s", "0.6s"]}}
 SINGLE = {"at": {"range": ["0.4s", "2s"]}}
 _TESTS, _SEEDS = 2_000, range(1, 6)
@@ -60,15 +64,20 @@ def measure(sheet: Sheet, workers: int = WORKERS) -> None:
             )
 
 
+@contextmanager
 def kicked(
     name: str, largest: float, timing: dict[str, Any], horizon: str, workers: int
-) -> AbstractContextManager[RealProblem]:
-    """Returns a context with a robot that is kicked at these times, and judged on falls alone."""
+) -> Iterator[RealProblem]:
+    """Yields a robot that is kicked at these times, and judged on falls alone."""
     file, options = example(name)
     speed = {"range": [-largest, largest]}
     shove = {"kind": "kick", "velocity_x": speed, "velocity_y": speed, **timing}
     options |= {"horizon": horizon, "requirements": {}, "disturbances": {"shove": shove}}
-    return opened(file, options, workers)
+    with opened(file, options, workers) as problem:
+        env = problem.spec.env
+        command = env.robot.command | _COMMANDS.get(name, {})
+        env = env.replace(robot=env.robot.replace(command=command))
+        yield replace(problem, spec=problem.spec.replace(env=env))
 
 
 def _first_falls(problem: RealProblem, seed: int) -> Cases:
