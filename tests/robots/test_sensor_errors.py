@@ -256,6 +256,26 @@ def test_a_drifting_heading_turns_the_yaw_and_nothing_else(stool, degrees):
     np.testing.assert_allclose(change, np.outer(np.cumsum([0, *turns]), np.eye(9)[2]), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("expression", "factor"),
+    [
+        ("joint_angles - joint_targets", 1),
+        ("(joint_targets - joint_angles) / 4", -0.25),
+        ("-joint_angles * -3 + 1", 3),
+        ("joint_angles - joint_velocities", 0),
+        ("joint_angles * joint_targets", 0),
+    ],
+)
+def test_an_error_reaches_a_quantity_that_an_expression_shifts_or_scales(stool, expression, factor):
+    terms = ["joint_angles", {"expression": expression}]
+    bias = {"kind": "observation_bias", "by": 1, "units": "physical"}
+    true, seen = (
+        stool.run(scene(), each, steps=1, observation=terms)[-1]
+        for each in ([], [bias | {"only": "measured_joint_angles"}])
+    )
+    assert seen - true == pytest.approx(np.repeat([1, factor], 4), abs=1e-5)
+
+
 def test_physical_units_mean_the_same_whatever_the_terms_are(stool):
     groups = {
         "now": [{"term": "angular_velocity", "scale": 0.25}, {"term": "quaternion"}, "command"],
@@ -275,7 +295,7 @@ def test_physical_units_mean_the_same_whatever_the_terms_are(stool):
         return np.subtract(inputs[1], inputs[0])
 
     bias = {"kind": "observation_bias", "by": 1, "units": "physical"}
-    spins = np.repeat([0.25, 0, 2, 0], [3, 7, 3, 9])
+    spins = np.repeat([0.25, 0, 2, 0, 2], [3, 7, 3, 6, 3])
     for only, scales in {
         "measured_angular_velocity": spins,
         "measured_orientation": np.repeat([0, 0.5, 0, 3, 0], [3, 4, 6, 2, 7]),
@@ -286,7 +306,7 @@ def test_physical_units_mean_the_same_whatever_the_terms_are(stool):
     assert as_released == pytest.approx(np.repeat([1, 0, 1, 0, 1], [7, 3, 8, 1, 3]), abs=1e-5)
     keys = {"deviation": 0.1, "units": "physical", "only": "measured_angular_velocity"}
     draws = Draws("d0")
-    noise = np.array([draws.normal(6) for _ in range(STEPS + 1)]) * 0.1 * spins[spins > 0]
+    noise = np.array([draws.normal(9) for _ in range(STEPS + 1)]) * 0.1 * spins[spins > 0]
     actual = change(kind="observation_noise", **keys)[:, spins > 0]
     np.testing.assert_allclose(actual, noise, atol=1e-5)
     drift = np.cumsum(0.02**0.5 * noise[:-1] + 0.02 * 3 * spins[spins > 0], axis=0)

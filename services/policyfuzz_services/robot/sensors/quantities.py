@@ -73,14 +73,25 @@ def is_measured(term: Term, named: Mapping[str, str]) -> bool:
     """Returns whether a term needs a sensor. A function or a plug-in is taken to need one."""
     if term.term != "expression":
         return term.term not in _UNMEASURED
-    words = set(_first_words(_parse(term.parameters["expression"]), named))
+    return _needs_sensor(_parse(term.parameters["expression"]), named)
+
+
+def _needs_sensor(node: ast.expr, named: Mapping[str, str]) -> bool:
+    """Returns whether an expression reads anything that a robot has to measure."""
+    words = set(_first_words(node, named))
     return any(not word.endswith("_command") for word in words - _UNMEASURED)
 
 
 def _of_expression(
     node: ast.expr, robot: "RobotModel", named: Mapping[str, str]
 ) -> Quantity | None:
-    """Returns the quantity of an expression that only picks and joins the values of one."""
+    """Returns the quantity of an expression that only picks, joins, shifts or scales one."""
+
+    def scaled(part: ast.expr, factor: float) -> Quantity | None:
+        """Returns the quantity of a part of the expression, which is multiplied by `factor`."""
+        quantity = _of_expression(part, robot, named)
+        return (quantity[0], factor * quantity[1]) if quantity else None
+
     match node:
         case ast.Name(name) if name in named:
             return _of_expression(_parse(named[name]), robot, named)
@@ -90,12 +101,34 @@ def _of_expression(
             return of_sensor(name, robot)
         case ast.Subscript(ast.Name("sensor"), ast.Constant(str(name))):
             return of_sensor(name, robot)
-        case ast.Subscript(whole) | ast.UnaryOp(ast.USub(), whole):
-            return _of_expression(whole, robot, named)
+        case ast.Subscript(whole):
+            return scaled(whole, 1)
+        case ast.UnaryOp(ast.USub(), part):
+            return scaled(part, -1)
+        case ast.BinOp(part, ast.Add() | ast.Sub(), known) if not _needs_sensor(known, named):
+            return scaled(part, 1)
+        case ast.BinOp(known, ast.Add() | ast.Sub() as op, part) if not _needs_sensor(known, named):
+            return scaled(part, -1 if isinstance(op, ast.Sub) else 1)
+        case ast.BinOp(part, ast.Mult(), number) if factor := _number(number):
+            return scaled(part, factor)
+        case ast.BinOp(number, ast.Mult(), part) if factor := _number(number):
+            return scaled(part, factor)
+        case ast.BinOp(part, ast.Div(), number) if factor := _number(number):
+            return scaled(part, 1 / factor)
         case ast.List(items) | ast.Tuple(items):
             shown = {_of_expression(item, robot, named) for item in items}
             return shown.pop() if len(shown) == 1 else None
     return None
+
+
+def _number(node: ast.expr) -> float:
+    """Returns the value of a number that is written out; 0 for any other expression."""
+    match node:
+        case ast.Constant(int(value) | float(value)):
+            return float(value)
+        case ast.UnaryOp(ast.USub(), part):
+            return -_number(part)
+    return 0.0
 
 
 def _first_words(tree: ast.expr, named: Mapping[str, str]) -> Iterator[str]:
