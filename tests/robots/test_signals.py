@@ -19,6 +19,10 @@ from tests.robots.stool import (
 )
 
 STEP = 0.004 * DECIMATION
+WEIGHTLESS = scene(option='gravity="0 0 0"').replace('mass="4"', 'mass="4000"')
+# A spring of 50 Hz on one joint, which every policy step sees in the same phase.
+STIFFNESS = (2 / 0.004 * np.sin(np.pi * 50 * 0.004)) ** 2 * 0.0347
+RINGING = {"kp": [STIFFNESS, 1, 1, 1], "kd": 0, "start": {"height": 0.6}, "action": 0.1}
 
 
 @pytest.fixture
@@ -71,6 +75,13 @@ def test_a_stated_rating_is_a_default_requirement(stool, factor, fails):
     assert stool.crashed or not fails
 
 
+def test_a_motion_that_ends_before_the_horizon_is_judged_over_its_own_length(stool):
+    rms = np.sqrt((substeps(scene(), lambda _, data: data.ctrl[2], steps=30) ** 2).mean())
+    keys = {"motion": {"duration": 0.6}, "continuous_torque": {"c": rms / 1.1}}
+    stool.run(scene(), action=wiggle, steps=200, requirements=None, **keys)
+    assert stool.extras["margin_no_overload"] == pytest.approx(-0.1, abs=1e-4)
+
+
 def test_no_rating_adds_no_requirement(stool):
     stool.run(scene(), requirements=None, steps=3)
     assert "margin_no_overload" not in stool.extras
@@ -93,6 +104,7 @@ def test_a_formula_names_a_joint_with_odd_characters(stool):
         ("joint.d.torque", {"joints": ["a", "b", "c"]}, "does not drive"),
         ("sustained_torque_share", {}, "continuous_torque"),
         ("joint.a.sustained_torque_share", {"continuous_torque": {"b": 1}}, "no number"),
+        ("tilt", {"joints": ["a", "b"], "continuous_torque": {"a": 1, "d": 1}}, "rates 'd'"),
         ("body.world.impact_force", {}, "does not move"),
         ("impact_weights", {"solver": {"iterations": 1}}, "solver.iterations"),
     ],
@@ -168,11 +180,14 @@ def test_heading_drift_counts_whole_turns_against_the_command(stool):
 
 
 def test_an_oscillation_at_the_policys_rate_is_seen_with_its_frequency(stool):
-    # A spring of 50 Hz on one joint, which every policy step sees in the same phase.
-    stiffness = (2 / 0.004 * np.sin(np.pi * 50 * 0.004)) ** 2 * 0.0347
-    text = scene(option='gravity="0 0 0"').replace('mass="4"', 'mass="4000"')
-    keys = {"kp": [stiffness, 1, 1, 1], "kd": 0, "start": {"height": 0.6}, "action": 0.1}
     names = ["joint.a.shaking_frequency", "joint.a.shaking", "joint.a.shaking_share"]
-    hertz, sampled, share, other = read(stool, [*names, "joint.b.shaking_share"], text, **keys)
+    names.append("joint.b.shaking_share")
+    hertz, sampled, share, other = read(stool, names, WEIGHTLESS, **RINGING)
     assert hertz[-1] == pytest.approx(50, abs=0.5)
     assert sampled[-1] < 0.01 and share[-1] > 2 and other[-1] < 0.1
+
+
+@pytest.mark.parametrize(("kd", "fails"), [(0, True), (0.6, False)])
+def test_a_lasting_oscillation_at_the_policys_rate_breaks_no_shaking(stool, kd, fails):
+    stool.run(WEIGHTLESS, requirements=None, **RINGING | {"kd": kd})
+    assert (stool.extras["margin_no_shaking"] < 0) == fails

@@ -1,6 +1,5 @@
 """All that the episodes of one robot share: its model, its task and its terms."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -27,9 +26,9 @@ from policyfuzz_services.robot.terms.commands import command_amounts, command_na
 from policyfuzz_services.robot.terms.endings import Ending, ending_margin_name
 from policyfuzz_services.robot.terms.expression_names import reserved_names
 from policyfuzz_services.robot.terms.expressions import Expressions
+from policyfuzz_services.robot.terms.joints import continuous_torques
 from policyfuzz_services.robot.terms.links import Links
 from policyfuzz_services.robot.terms.registry import SIGNALS
-from policyfuzz_services.robot.values import per_joint
 from policyfuzz_services.rollout.requirements import BUILT_IN_SIGNALS
 from policyfuzz_services.runtime.user_code import CodeAccess
 
@@ -113,10 +112,7 @@ class RobotSetup:
         """Collects what starts an episode, what ends it and what can be read in it."""
         spec = self.spec
         self.links = Links(self.robot)
-        ratings, names = spec.continuous_torque or [math.inf], self.robot.names
-        self.continuous_torques = per_joint(
-            ratings, names, "continuous_torque", math.inf, self.robot.joint_names
-        )
+        self.continuous_torques = continuous_torques(spec, self.robot)
         """The continuous rating of each of the policy's joints; infinite where none is stated."""
         self.starts = StartOffsets(self.robot, spec.start)
         self.amounts = command_amounts(spec) | self.starts.amounts | self.task.amounts

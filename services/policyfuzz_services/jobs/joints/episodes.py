@@ -15,12 +15,10 @@ from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.joints.models import joint_signal
 from policyfuzz_services.jobs.signal_probe import SignalProbe, SignalTrace
 from policyfuzz_services.robot.terms.joints import sustained_steps
-from policyfuzz_services.robot.terms.shaking import dominant_frequencies
+from policyfuzz_services.robot.terms.shaking import JOLT_SECONDS, dominant_frequencies
 
 # A robot flails before it falls, and is dropped into its start.
 _FALL_SECONDS, _START_SECONDS = 0.5, 0.5
-# The measure of one jolt, such as a landing, has shrunk to a third after this time.
-_SHAKING_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class JointEpisode:
     @cached_property
     def kept_shares(self) -> Array:
         """The least share from each step on, over the time for which shaking has to last."""
-        window = max(1, min(round(_SHAKING_SECONDS / self.step_seconds), self.horizon // 2))
+        window = max(1, min(round(JOLT_SECONDS / self.step_seconds), self.horizon // 2))
         padded = np.pad(self.shares, ((0, window), (0, 0)))
         return np.asarray(sliding_window_view(padded, window, axis=0).min(axis=-1))
 
@@ -98,8 +96,10 @@ class JointRecorder:
             np.hsplit(self._before_fall(trace), [len(self.names)])
             for trace in self._probes[0].run(cases)
         )
+        assert self.info.robot
+        horizon = min(self.info.horizon, self.info.robot.motion_steps or self.info.horizon)
         return [
-            JointEpisode(shares, torques**2, self.step_seconds, self.info.horizon)
+            JointEpisode(shares, torques**2, self.step_seconds, horizon)
             for shares, torques in parts
         ]
 

@@ -5,7 +5,7 @@ import numpy as np
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.spec import EnvironmentSpec
 from policyfuzz_services.robot.scene.model import RobotModel
-from policyfuzz_services.robot.terms.shaking import ShakingLimits
+from policyfuzz_services.robot.terms.shaking import JOLT_SECONDS, ShakingLimits
 
 ACTION_RATE_LIMIT = 10
 
@@ -20,8 +20,7 @@ class DefaultRequirements:
         """Writes the formulas for the horizon of `spec`, which is in steps."""
         assert spec.horizon
         self.step_seconds, self.horizon, self._spec = float(robot.step_seconds), spec.horizon, spec
-        limits = ShakingLimits.at(self.step_seconds)
-        self.shaking_limit, self._chatter_limit = limits.shaking, limits.chatter
+        self.shaking_limits = ShakingLimits.at(self.step_seconds)
         self.requirements: dict[str, str] = {}
         self.signals: dict[str, str] = {}
         """The signals that the formulas name, beside the robot's own."""
@@ -70,9 +69,16 @@ class DefaultRequirements:
         return f"{steps * self.step_seconds:.8g}s"
 
     def no_vibration_formula(self, burst_factor: float = 1) -> str:
-        """Returns the formula that bounds the joints' chatter, and any burst of shaking."""
-        shaking, chatter = burst_factor * self.shaking_limit, self._chatter_limit
-        return f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1)"
+        """Returns the formula that bounds chatter, any burst of shaking, and lasting vibration."""
+        limits = self.shaking_limits
+        shaking, chatter = burst_factor * limits.shaking, limits.chatter
+        formula = f"always(joint_shaking / {shaking:.2g} < 1 and joint_chatter / {chatter:.2g} < 1)"
+        # A script is seen only at its policy's steps.
+        if self._spec.script:
+            return formula
+        window = self.format_time(min(self.to_steps(JOLT_SECONDS), self.horizon // 2))
+        vibration = f"joint_vibration / {limits.vibration:.2g}"
+        return f"{formula} and always(eventually[0, {window}]({vibration} < 1))"
 
     def _action_rate_formula(self) -> str:
         """Returns the formula that bounds how fast the targets move over any second."""

@@ -73,6 +73,10 @@ class Task:
     def place(self, batch: "RobotBatch") -> None:
         """Changes the state in which the episodes of a batch start."""
 
+    def longest_steps(self, horizon: int) -> int:
+        """Returns the most steps that any episode takes."""
+        return horizon
+
     def is_over(self, state: RobotState) -> Array | bool:
         """Marks the episodes that have nothing left to do before the horizon."""
         return False

@@ -4,14 +4,20 @@ Each function returns a column for each of the policy's joints.
 """
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.robot.rotations import last_axis_sums
+from policyfuzz_services.robot.spec import RobotSpec
 from policyfuzz_services.robot.state import RobotState
 from policyfuzz_services.robot.terms import shaking
+from policyfuzz_services.robot.values import per_joint
+
+if TYPE_CHECKING:
+    from policyfuzz_services.robot.scene.model import RobotModel
 
 SUSTAINED_SECONDS = 3.0
 """Several strides, and longer than the recovery from a push."""
@@ -39,8 +45,8 @@ def rms_torque(state: RobotState) -> Array:
 
 def sustained_torque(state: RobotState) -> Array:
     """The root mean square torque over the last 3 s, in N m. It rises from 0 at the start."""
-    batch = state.batch
-    steps = sustained_steps(state.robot.step_seconds, batch.setup.horizon)
+    batch, setup = state.batch, state.batch.setup
+    steps = sustained_steps(state.robot.step_seconds, setup.task.longest_steps(setup.horizon))
 
     def advance(now: RobotState, sums: Array) -> Array:
         squares = rms_torque(now) ** 2
@@ -165,9 +171,25 @@ def read_joints(state: RobotState, name: str, value: str) -> Array:
     return state.values[key][:, columns]
 
 
-def sustained_steps(step_seconds: float, horizon: int) -> int:
-    """Returns over how many steps a sustained torque is taken."""
-    return max(1, min(round(SUSTAINED_SECONDS / step_seconds), horizon))
+def continuous_torques(spec: RobotSpec, robot: "RobotModel") -> Array:
+    """Returns the rating of each of the policy's joints; infinite where none is stated.
+
+    A rating that selects only other joints is refused, since nothing would judge it.
+    """
+    ratings = spec.continuous_torque or [np.inf]
+    torques = per_joint(ratings, robot.names, "continuous_torque", np.inf, robot.joint_names)
+    for pattern in ratings if isinstance(ratings, dict) else ():
+        if not np.isin(robot.joints_named([pattern], "continuous_torque"), robot.joints).any():
+            raise SetupError(
+                f"robot.continuous_torque rates {pattern!r:.60}, but only the joints that the "
+                "policy drives are judged; remove it."
+            )
+    return torques
+
+
+def sustained_steps(step_seconds: float, longest: int) -> int:
+    """Returns over how many steps a sustained torque is taken, if no episode exceeds `longest`."""
+    return max(1, min(round(SUSTAINED_SECONDS / step_seconds), longest))
 
 
 def worst_shaking_and_chatter(state: RobotState) -> Array:

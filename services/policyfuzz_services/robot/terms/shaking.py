@@ -12,6 +12,8 @@ from policyfuzz_services.robot.rotations import last_axis_sums
 if TYPE_CHECKING:
     from policyfuzz_services.robot.scene.model import RobotModel
 
+JOLT_SECONDS = 0.3
+"""The time in which the measure of one jolt, such as a landing, shrinks to a third."""
 _CUTOFF_HERTZ, _HIGHEST_CUTOFF_SHARE = 10.0, 0.4
 _SHAKING_SECONDS, _CHATTER_SECONDS = 0.3, 1.0
 # Turns a speed into the angle that it moves a joint by at 16 Hz.

@@ -100,6 +100,12 @@ def joint_chatter(state: RobotState) -> Array:
 
 
 @signal
+def joint_vibration(state: RobotState) -> Array:
+    """The mean size of the worst joint's swings of speed within a step, in rad/s."""
+    return np.asarray(joints.vibration(state).max(axis=1))
+
+
+@signal
 def ground_contacts(state: RobotState) -> Array:
     """The number of the robot's contacts with the ground."""
     return state.batch.count_contacts("ground_contacts", state)

@@ -48,7 +48,8 @@ class TrackingRequirements(DefaultRequirements):
         speeds = reference.qvel[:, robot.velocities]
         fastest = np.sqrt(self._running_means((speeds**2).mean(axis=1)).max())
         rate = self._always_in_windows("rms", "action_rate", round(ACTION_RATE_LIMIT + fastest, 1))
-        shaking = self._always_in_windows("mean", "joint_shaking", round(self.shaking_limit, 2))
+        limit = round(self.shaking_limits.shaking, 2)
+        shaking = self._always_in_windows("mean", "joint_shaking", limit)
         self.add(
             "no_shaking", f"{self.no_vibration_formula(_BURST_FACTOR)} and {shaking} and {rate}"
         )

@@ -80,6 +80,9 @@ class Tracking(Task):
             raise SetupError("The motion is only a clock, so it has no poses; name its file.")
         return self._reference
 
+    def longest_steps(self, horizon: int) -> int:
+        return min(horizon, self.motion_steps - int(min(_extremes(self.amounts[START_FRAME]))))
+
     def frames(self, state: RobotState) -> Array:
         """Returns the frame of the motion at which each episode is."""
         if "motion frames" not in state.values:
