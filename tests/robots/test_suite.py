@@ -14,6 +14,7 @@ from policyfuzz_services.dashboard.uploads import uploaded_spec
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.spec import CampaignSpec, EnvironmentSpec
 from policyfuzz_services.domain.summary import Manifest
+from policyfuzz_services.jobs.triage.events import EventColumns, EventDescriber
 from policyfuzz_services.robot.quadruped import SETTINGS
 from policyfuzz_services.robot.suite import hardware_v1, record
 from policyfuzz_services.robot.suite.profile import Profile
@@ -263,3 +264,12 @@ def test_a_script_runs_under_the_entries_that_it_can_take(local, robots):
     assert not [notice.code for notice in notices if notice.can_block]
     results = rollout(local, spec.env, spec.agent, draw_sample_block(local.simulation, spec, 2, 0))
     assert (results.steps == 150).all()
+
+
+def test_a_triage_describes_the_events_beside_a_delay_of_part_of_a_step(local):
+    env = spec_of(local).env
+    info = local.simulation.describe(env)
+    space = info.input_space
+    columns = EventColumns(space, np.array([c.usual for c in space.coordinates]))
+    events = EventDescriber(env, info.step_seconds, columns).present_events(space.high)
+    assert [event.name for event in events] == ["steer", "shove.1", "shove.2"]
