@@ -19,15 +19,17 @@ def stool(local, tmp_path):
 
 
 def test_soft_ground_gives_the_episode_of_a_plain_loop(stool):
-    def with_contacts(impedance, option=""):
+    def with_contacts(impedance, option="", friction=1.0):
         ratio = impedance / 0.95
         contact = f'solimp="{impedance} {impedance}" solref="{0.02 / ratio} {np.sqrt(ratio)}"'
-        return scene(more=f"<default><geom {contact}/></default>", option=option)
+        geoms = f'<default><geom {contact} friction="{friction}"/></default>'
+        return scene(more=geoms, option=option)
 
     hard = with_contacts(0.95)
     # With one impedance at all depths, the depth at rest grows with the odds against it.
     factor = 1 + SINK / (HEIGHT - plain_loop(hard, steps=60)[-1, 2])
-    soft = with_contacts(0.95 / (0.95 + factor * 0.05), f'cone="elliptic" impratio="{factor}"')
+    option = f'cone="elliptic" impratio="{factor}"'
+    soft = with_contacts(0.95 / (0.95 + factor * 0.05), option, np.sqrt(2 / np.pi))
     seen = stool.run(hard, [MAT], wiggle)
     np.testing.assert_allclose(seen, plain_loop(soft, wiggle), atol=1e-5)
     assert np.abs(seen - plain_loop(hard, wiggle)).max() > SINK
@@ -67,6 +69,19 @@ def test_feet_do_not_creep_on_soft_ground(stool):
     pulled = [{"kind": "friction", "value": 0.4}, {"kind": "push", "force_y": 5}]
     sideways = stool.run(scene(), [MAT, *pulled], steps=100)[:, 1]
     assert 0 < sideways[100] - sideways[50] < 0.002
+
+
+@pytest.mark.parametrize(
+    ("cone", "share", "slides"),
+    [("pyramidal", 0.68, False), ("pyramidal", 0.9, True), ("elliptic", 0.9, False)],
+)
+def test_soft_ground_grips_as_the_scenes_own_cone_does(stool, cone, share, slides):
+    # Halfway between an axis of the pyramid and a diagonal.
+    x, y = share * 0.2 * 4.8 * 9.81 * np.array([np.sin(np.pi / 8), np.cos(np.pi / 8)])
+    pulled = [{"kind": "friction", "value": 0.2}, {"kind": "push", "force_x": x, "force_y": y}]
+    for mats in ([], [MAT | {"sink": 1e-6}], [MAT | {"sink": 0.002}] * 2):
+        sideways = stool.run(scene(option=f'cone="{cone}"'), [*mats, *pulled], steps=100)[:, 1]
+        assert (sideways[100] - sideways[50] > 0.1) == slides
 
 
 def test_a_load_sinks_deeper_and_the_ground_hardens_again(stool):

@@ -24,7 +24,12 @@ from policyfuzz_services.physics import mujoco_model
 from policyfuzz_services.physics.mujoco_contacts import ContactFriction, overrides_friction
 from policyfuzz_services.physics.mujoco_dc_motors import DcMotors
 from policyfuzz_services.physics.mujoco_joints import DrivenJoints
-from policyfuzz_services.physics.mujoco_soft_ground import ELLIPTIC, SoftGround, soften
+from policyfuzz_services.physics.mujoco_soft_ground import (
+    ELLIPTIC,
+    PYRAMID_GRIP,
+    SoftGround,
+    soften,
+)
 
 
 class MujocoPhysics(Physics, ABC):
@@ -270,6 +275,8 @@ class MujocoPhysics(Physics, ABC):
             softer = soften(self.layout, self.read(solref)[index], self.read(solimp)[index], factor)
             self.assign(solref, index, softer[0])
             self.assign(solimp, index, softer[1])
+        grip = np.where(self.read("opt.cone") == ELLIPTIC, 1, PYRAMID_GRIP)
+        self.change_friction(lambda old: old * grip, ())
         self.assign("opt.cone", ..., ELLIPTIC)
         self.multiply("opt.impratio", ..., factor)
 

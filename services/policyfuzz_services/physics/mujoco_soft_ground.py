@@ -8,6 +8,7 @@ Along the ground a contact has no spring, so there it must stay hard, or feet wo
 Only MuJoCo's elliptic friction cones keep the two directions apart.
 """
 
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
@@ -21,6 +22,12 @@ from policyfuzz_services.physics import mujoco_contacts as contacts
 from policyfuzz_services.physics.mujoco_model import base_slide_axes, spare_data
 
 ELLIPTIC = mujoco.mjtCone.mjCONE_ELLIPTIC.value
+PYRAMID_GRIP = math.sqrt(2 / math.pi)
+"""The factor on friction that gives an elliptic cone the cross-section area of a pyramidal one.
+
+A pyramid has its full friction along only two axes, so without this factor the softest mat would
+hide most falls on a slippery floor.
+"""
 _SEARCH_STEP, _SEARCH_STEPS, _BISECTIONS = 0.01, 300, 27
 _TOLERANCE, _MOST_TRIALS = 1e-6, 20
 
