@@ -58,7 +58,9 @@ def plain_loop(robots, speed=SPEED, stiffening=1):
 
 @pytest.mark.slow
 def test_a_joint_with_a_low_rating_is_the_hottest(measure, robots):
-    result = measure({"load": LOAD}, continuous_torque={".*": 12, "RL_hip_joint": 1})
+    steer = {"kind": "command", "forward": SPEED, "at": 1}
+    disturbances = {"steer": steer, "load": LOAD | {"after": "steer", "gap": 1}}
+    result = measure(disturbances, continuous_torque={".*": 12, "RL_hip_joint": 1})
     assert (result.hottest.joint, result.ranked_by) == ("RL_hip_joint", "continuous_torque")
     assert result.hottest.share == result.hottest.rms_torque > 1
     for situation, speed in (("undisturbed", SPEED), ("standing", 0)):

@@ -38,8 +38,6 @@ def measure_joints(directory: CampaignDirectory, context: JobContext, episodes: 
     """Measures the joints of a campaign's robot in about so many episodes."""
     episodes = int(np.clip(episodes, _LEAST_EPISODES, _MOST_EPISODES))
     manifest = context.campaign_evaluator(directory).manifest
-    # The user's own signals are not read, and might name a disturbance that standing leaves out.
-    manifest = manifest.with_spec(env=manifest.spec.env.replace(signals={}))
     with context.counting("measuring the joints", episodes):
         return _Measurement(directory, manifest, context, episodes).result()
 
@@ -243,7 +241,12 @@ def _standing_manifest(manifest: Manifest) -> Manifest | None:
     takes_speeds = bool(env.script.command) if env.script else has_speed_commands(settings)
     if not (robot and robot.task == "locomotion" and takes_speeds):
         return None
-    command = settings.command | dict.fromkeys(SPEED_COMMANDS, 0.0)
-    kept = {name: entry for name, entry in env.disturbances.items() if entry.kind != "command"}
-    keys = (env.robot or RobotSpec()).replace(command=command)
-    return manifest.with_spec(env=env.replace(robot=keys, disturbances=kept))
+    zeros = dict.fromkeys(SPEED_COMMANDS, 0.0)
+    # A change of command stays, at no speed, since another disturbance may come `after` it.
+    still = {
+        name: entry.replace(parameters={k: zeros.get(k, v) for k, v in entry.parameters.items()})
+        for name, entry in env.disturbances.items()
+        if entry.kind == "command"
+    }
+    keys = (env.robot or RobotSpec()).replace(command=settings.command | zeros)
+    return manifest.with_spec(env=env.replace(robot=keys, disturbances=env.disturbances | still))
