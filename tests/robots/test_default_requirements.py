@@ -166,6 +166,18 @@ def test_a_robot_without_commands_may_not_hop(local, example, policy, expected):
     assert broken(local, env, bad_policy(local, policy)) == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("Pauses", "follows_command"), ("Veers", "follows_command"), ("Hops", "no_hopping")],
+)
+def test_the_suites_events_leave_time_to_catch_a_bad_policy(local, example, policy, expected):
+    env = EnvironmentSpec(**env_of(example("playground_go1"), suite="hardware"))
+    cases = Cases.of(local.simulation.sample(env, 3, 0))
+    results = rollout(local, env, bad_policy(local, policy), cases)
+    assert (results.extras[margin_name(expected)] < 0).all()
+
+
 def test_the_longest_formula_fits_many_events(local):
     change = {"kind": "command", "forward": 0.1, "sideways": 0.1, "turn": 0.1, "lasts": 50}
     changes = {f"change_{count}": change | {"at": 200 * count} for count in range(1, 21)}
@@ -271,3 +283,9 @@ def test_a_released_campaign_keeps_its_formulas(local, tmp_path):
     copy = shutil.copytree(RELEASED, tmp_path / "robot")
     if stored["versions"]["mujoco"] == mujoco.__version__:
         assert policyfuzz.replay(copy, range(6), workers=1).identical == 6
+
+
+@pytest.mark.parametrize("word", ["off", "No", False, None])
+def test_each_word_for_off_removes_a_requirement(local, word):
+    env = EnvironmentSpec(name="quadruped", requirements={"no_shaking": word})
+    assert "no_shaking" not in local.simulation.describe(env).requirements

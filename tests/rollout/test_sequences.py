@@ -129,7 +129,7 @@ def test_late_and_overlapping_events_get_a_notice(keys, codes):
         (KICK | {"after": "first", "gap": 0}, "same step"),
         (KICK | {"times": 2, "gap": -3}, "'gap' should be 0 or more"),
         (KICK | {"times": 2, "gap": 2, "every": 2}, "only one of"),
-        (KICK | {"times": 3, "every": 30}, "event 3 would never act"),
+        (KICK | {"times": "3", "every": 30}, "event 3 would never act"),
         (KICK | {"gap": 2}, "needs `times` or `after`"),
         (KICK | {"after": "first"}, "how long after"),
         (KICK | {"after": "first", "gap": 2, "at": 3}, "remove `at`"),

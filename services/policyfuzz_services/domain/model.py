@@ -58,8 +58,8 @@ def omitted_unless_set(default: Any, **constraints: Any) -> Any:
 
 
 def is_off(value: Any) -> bool:
-    """Returns whether a user's value switches something off: `off`, `none`, false or null."""
-    is_word = isinstance(value, str) and value.strip().lower() in ("off", "none")
+    """Returns whether a user's value switches something off: `off`, `no`, `none`, false or null."""
+    is_word = isinstance(value, str) and value.strip().lower() in ("off", "no", "none")
     return is_word or value is None or value is False
 
 
@@ -86,7 +86,8 @@ def explain_validation_error(error: ValidationError, model: object = None) -> st
         complaint = f"should hold keys and values, not {problem['input']!r:.60}"
     else:
         complaint = f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"
-    return f"{key!r} {complaint}." if key else f"{complaint}."
+    sentence = complaint if complaint.endswith("?") else f"{complaint}."
+    return f"{key!r} {sentence}" if key else sentence
 
 
 def _parse_real(value: Any) -> float:

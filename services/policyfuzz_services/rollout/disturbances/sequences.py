@@ -4,6 +4,7 @@ An event is a disturbance of its own, whose time counts from the start of the ev
 the events of a sequence come in the order of their numbers.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -207,7 +208,8 @@ def _check_sequence_keys(
 ) -> int:
     """Returns how many events a disturbance has, and refuses keys that leave their times open."""
     times = keys.get("times", 1)
-    if isinstance(times, float) and times.is_integer():
+    is_digits = isinstance(times, str) and re.fullmatch(r"\s*\d{1,9}\s*", times)
+    if is_digits or (isinstance(times, float) and times.is_integer()):
         times = int(times)
     if type(times) is not int or times < 1:
         raise SetupError(
