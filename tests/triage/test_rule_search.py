@@ -3,6 +3,7 @@ import pytest
 
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.triage.rule_search import find_rule
+from policyfuzz_services.jobs.triage.rules import Interval, Rule
 
 KINDS = {"kind": "categorical", "low": 1, "high": 3, "labels": ["stump", "stairs", "pit"]}
 STUMP, STAIRS, PIT = 1, 2, 3
@@ -56,3 +57,10 @@ def test_one_family_of_mutants_is_no_evidence():
     family = np.abs(inputs[:, 0] - 0.3) < 0.04
     assert find_rule(MIXED, inputs, family)
     assert not find_rule(MIXED, inputs, family, weight=1 / family.sum())
+
+
+@pytest.mark.parametrize(("count", "named"), [(8, 8), (23, 4)])
+def test_a_long_rule_is_shortened_in_a_sentence_and_nowhere_else(count, named):
+    rule = Rule(clauses=[[Interval(coordinate=f"x{n}", low=1, high=None) for n in range(count)]])
+    assert (rule.in_words().count("at least"), str(rule).count("at least")) == (named, count)
+    assert rule.is_long == ("19" in rule.in_words()) == (named < count)

@@ -22,7 +22,7 @@ from policyfuzz_services.jobs.triage.episodes import (
 from policyfuzz_services.jobs.triage.events import EventDescriber
 from policyfuzz_services.jobs.triage.models import Example, Trigger
 from policyfuzz_services.jobs.triage.rule_search import Box, corner_rules, find_rule, in_any_box
-from policyfuzz_services.jobs.triage.rules import Rule
+from policyfuzz_services.jobs.triage.rules import Rule, shortened
 from policyfuzz_services.jobs.triage.sampling import FreshCases, Variation
 from policyfuzz_services.jobs.triage.shrinking import Shrinker
 from policyfuzz_services.rollout.evaluator import Evaluator
@@ -260,6 +260,7 @@ class ExampleFinder:
             f"{coordinates[column].name}={coordinates[column].show(point[column])}"
             for column in np.flatnonzero(variation.sides(point))
         ]
+        changes = shortened(changes, "changes")
         if variation.space.mutable.any() and not changes:
             changes = ["the nominal input"]
         circumstances = [

@@ -210,6 +210,7 @@ def _rule_facts(mode: Mode, triage: Triage) -> dict[str, str]:
     if not trigger.breadth.count:
         breadth = f"none of {trigger.breadth.of:,}"
     return {
+        **({"Conditions": trigger.text} if trigger.rule.is_long else {}),
         "Rule": f"holds for {format_percent(trigger.covers.rate)} of these crashes and {breadth} "
         "random inputs",
         "Any crash": f"{_format_share(trigger.crashes)} on fresh cases under the rule, against a "

@@ -13,6 +13,8 @@ from policyfuzz_services.domain.events import OCCURS, TIMING_KEYS, Place, place_
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.model import Model, omitted_unless_set
 
+_MOST_IN_SENTENCE, _FIRST_OF_MANY = 8, 4
+
 
 class Interval(Model):
     """The condition that a number lies within inclusive bounds; None leaves that side open."""
@@ -112,14 +114,26 @@ class Rule(Model):
 
     def in_words(self) -> str:
         """Returns the rule as it reads after "when", such as "x is at least 1 and c is pit"."""
-        text = ", or when ".join(" and ".join(map(_with_verb, clause)) for clause in self.clauses)
-        return text + self._other_events
+        clauses = (shortened([*map(_with_verb, c)], "conditions hold") for c in self.clauses)
+        return ", or when ".join(map(" and ".join, clauses)) + self._other_events
+
+    @property
+    def is_long(self) -> bool:
+        """Whether `in_words` leaves some conditions out."""
+        return max(map(len, self.clauses), default=0) > _MOST_IN_SENTENCE
 
     @property
     def _other_events(self) -> str:
         """The words that the rule also holds for other events; empty if it does not."""
         names = " or ".join(self.sequences)
         return f" (or likewise for other events of {names})" if names else ""
+
+
+def shortened(items: list[str], rest: str) -> list[str]:
+    """Returns the items, or of too many for a sentence the first few and "9 more `rest`"."""
+    if len(items) <= _MOST_IN_SENTENCE:
+        return items
+    return [*items[:_FIRST_OF_MANY], f"{len(items) - _FIRST_OF_MANY} more {rest}"]
 
 
 def all_hold(clause: Clause, inputs: Array, space: InputSpace) -> Array:
