@@ -1,6 +1,7 @@
 """The screening of many coordinates, on planted problems whose causes are known."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import policyfuzz
 from benchmarks.gates.screening import PROBLEMS, screened
 from policyfuzz_services.domain.spec import EnvironmentSpec
+from policyfuzz_services.jobs.signoff import job as signoff_job
 from policyfuzz_services.jobs.signoff.report import format_signoff
 from policyfuzz_services.reporting.coordinate_words import describe_coordinate, format_amount
 from tests.signoff.beam import RANGES, file, option
@@ -73,6 +75,14 @@ def test_a_signoff_stays_short_and_takes_its_rate_from_all_coordinates(cli):
     assert (
         found.estimate.low < np.mean(np.maximum(load, -2 * load) + wind > 1) < found.estimate.high
     )
+
+
+def test_a_mode_that_needs_many_coordinates_singles_out_none_for_the_envelope():
+    def mode(count):
+        example = SimpleNamespace(off_nominal=[f"x{n}" for n in range(count)])
+        return SimpleNamespace(example=example, confirmed=True)
+
+    assert signoff_job._causes(SimpleNamespace(modes=[mode(30), mode(2)])) == ["x0", "x1"]
 
 
 def test_a_coordinate_has_plain_words_and_a_unit():

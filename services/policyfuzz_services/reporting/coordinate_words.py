@@ -20,7 +20,7 @@ _WORDS: dict[str, dict[str, tuple[str, str]]] = {
     "joint_friction": {
         "add": ("added joint friction", "N m"),
         "scale": ("joint friction", FACTOR),
-        "share": ("joint friction, of the torque limit", SHARE),
+        "share": ("joint friction (share of the torque limit)", SHARE),
     },
     "motor_lag": {"by": ("motor lag", "")},
     "torque_speed": {
@@ -70,7 +70,7 @@ def describe_coordinate(env: EnvironmentSpec, name: str) -> tuple[str, str]:
     keys = disturbance.parameters
     if parameter == "spread" and not meaning:
         meaning, unit = words[next((key for key in words if key in keys), next(iter(words)))]
-        return f"{meaning}, spread over joints", SHARE if unit == FACTOR else unit
+        return f"{meaning} (spread over joints)", SHARE if unit == FACTOR else unit
     if keys.get("units") == "physical" and (sensor := _SENSORS.get(str(keys.get("only")))):
         return meaning.replace("sensor", sensor[0]), sensor[1] + unit
     return meaning, unit

@@ -16,7 +16,7 @@ _SEVERITY = (
     "Severity is the largest share of the way from nominal to the end of its range that any "
     "coordinate goes."
 )
-_MAX_NAMED_CIRCUMSTANCES = 8
+_MAX_NAMED_CIRCUMSTANCES, _MAX_NAMED_VALUES = 8, 10
 
 
 def format_envelope(envelope: Envelope) -> list[str]:
@@ -139,6 +139,8 @@ def mildest_sentences(envelope: Envelope) -> list[str]:
         f"{name} {format_value(mildest.input[name], envelope.limits[name].unit)}"
         for name in mildest.needs
     ]
+    if len(values) > _MAX_NAMED_VALUES:
+        values = [f"{len(values):,} coordinates off nominal at once"]
     failures = join_words(CrashWords(envelope.endings).failures(mildest.broken, mildest.ended))
     return [
         "The mildest failing combination that the envelope found has a severity of "

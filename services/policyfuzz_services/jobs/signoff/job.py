@@ -42,6 +42,7 @@ from policyfuzz_services.runtime.identity import with_current_versions
 
 Result = TypeVar("Result", Triage, Envelope, Estimate, Joints)
 
+_MAX_CAUSE_COORDINATES = 4
 _MIN_ESTIMATE_TESTS, _MAX_ENVELOPE_TESTS = 20, 200_000
 # Besides its search for causes, a triage runs about so many times its option `cases`.
 _TRIAGE_BATCHES, _CAUSE_SEARCH_SHARE = 14, 0.45
@@ -148,8 +149,9 @@ class _Stages:
             """Measures the envelope on a budget of episodes."""
             tests = max(min(episodes, _MAX_ENVELOPE_TESTS), least)
             options = EnvelopeOptions(tolerate=self.plan.options.tolerate, tests=tests)
-            causes = [n for m in triage.modes if m.confirmed for n in m.example.off_nominal]
-            envelope = measure_envelope(self._load_subject(), options, self._context, causes)
+            envelope = measure_envelope(
+                self._load_subject(), options, self._context, _causes(triage)
+            )
             return envelope.replace(options={"tolerate": envelope.tolerate})
 
         return self._load_or_run("envelope", ENVELOPES, envelope_within)
@@ -247,6 +249,12 @@ class _Stages:
         """Changes fields of the plan, and stores it."""
         self.plan = self.plan.replace(**changes)
         models.PLANS.write(self._folder, models.PLAN, self.plan)
+
+
+def _causes(triage: Triage) -> list[str]:
+    """Returns the coordinates of the confirmed causes. One that needs many singles out none."""
+    examples = [mode.example.off_nominal for mode in triage.modes if mode.confirmed]
+    return [name for names in examples if len(names) <= _MAX_CAUSE_COORDINATES for name in names]
 
 
 def _pooled_cases(

@@ -7,12 +7,15 @@ from policyfuzz_services.jobs.estimate.models import Estimate
 from policyfuzz_services.jobs.estimate.report import rate_gate_reason, rate_gate_suites, rate_text
 from policyfuzz_services.jobs.joints.report import joint_command_lines
 from policyfuzz_services.jobs.signoff.models import Decision, Signoff
+from policyfuzz_services.jobs.triage.models import Mode
 from policyfuzz_services.jobs.triage.report import mode_heading
 from policyfuzz_services.reporting import notice_text
 from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.notice_text import crash_gate_reason, gate_sentence
 from policyfuzz_services.reporting.phrases import format_count, shell_quote
+
+_MAX_MODE_CHARACTERS = 450
 
 
 def format_signoff(signoff: Signoff) -> list[str]:
@@ -26,7 +29,7 @@ def format_signoff(signoff: Signoff) -> list[str]:
         lines += envelope_report.limit_lines(envelope)
         lines += [*envelope_report.mildest_sentences(envelope), ""]
     if signoff.triage.modes:
-        lines += [*map(mode_heading, signoff.triage.modes), ""]
+        lines += [*map(_mode_line, signoff.triage.modes), ""]
     if commands := joint_command_lines(signoff.joints, shell_quote(Path(signoff.directory))):
         lines += [*commands, ""]
     stages = [
@@ -39,6 +42,16 @@ def format_signoff(signoff: Signoff) -> list[str]:
         # Once more, since a terminal shows the end.
         lines.append(signoff_gate_sentence(signoff, signoff.estimate))
     return lines
+
+
+def _mode_line(mode: Mode) -> str:
+    """Returns a mode's heading, without a rule or an example that is too long for a terminal."""
+    if len(heading := mode_heading(mode)) <= _MAX_MODE_CHARACTERS:
+        return heading
+    if len(start := heading.partition("; ")[0]) > _MAX_MODE_CHARACTERS:
+        start = f"{start.partition(' when ')[0]} under a rule of many conditions"
+    count = format_count(len(mode.example.off_nominal), "coordinate")
+    return f"{start}; its mildest example, in the report, has {count} off nominal."
 
 
 def signoff_gate_sentence(decision: Decision, estimate: Estimate) -> str:
