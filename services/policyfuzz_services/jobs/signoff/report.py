@@ -45,11 +45,10 @@ def format_signoff(signoff: Signoff) -> list[str]:
 
 
 def _mode_line(mode: Mode) -> str:
-    """Returns a mode's heading, without a rule or an example that is too long for a terminal."""
+    """Returns a mode's heading, without an example that is too long for a terminal."""
     if len(heading := mode_heading(mode)) <= _MAX_MODE_CHARACTERS:
         return heading
-    if len(start := heading.partition("; ")[0]) > _MAX_MODE_CHARACTERS:
-        start = f"{start.partition(' when ')[0]} under a rule of many conditions"
+    start = heading.partition("; ")[0]
     count = format_count(len(mode.example.off_nominal), "coordinate")
     return f"{start}; its mildest example, in the report, has {count} off nominal."
 
