@@ -80,7 +80,7 @@ def _ranking_table(envelope: Envelope, screening: Screening, most: int) -> Table
     )
     if len(shown) > most:
         note += f" The report has {len(shown) - most:,} more."
-    columns = ["Disturbance", "Coordinate", "Failures", "Mostly it", "Tolerated alone"]
+    columns = ["Disturbance", "Coordinate", "Failures", "Effect", "Tolerated alone"]
     return Table("ranking", "What matters most", columns, rows, note)
 
 
