@@ -60,7 +60,7 @@ _GATE_NOTICE_CODES = (
 _FINDINGS = {
     "no-failure": "and none of them failed",
     "no-pattern": "and showed no pattern of failures",
-    "too-rare": "and found failures only in extreme cases",
+    "too-rare": "but did not teach where random cases fail",
     "too-rare-with-slope": "and found failures only in extreme cases",
 }
 
