@@ -78,7 +78,7 @@ _QUADRUPED = _disturbed(0.57, (0.4, 1.0), (0.8, 1.2), 20, (0.9, 1.1))
 PROBLEMS = {
     "t1": RareProblem("booster_t1", _T1, None, 33, 60_000, 10_000),
     "quadruped": RareProblem("quadruped", _QUADRUPED, {}, 41, 60_000, 20_000),
-    "go1": RareProblem("playground_go1", _GO1, {"no_shaking": False}, 27, 55_000, 20_000, turn=0.4),
+    "go1": RareProblem("playground_go1", _GO1, {"no_shaking": False}, 27, 55_000, 10_000, turn=0.4),
     "go1-shaking": RareProblem(
         "playground_go1", _GO1, {}, 38, 55_000, 10_000, turn=0.4, is_learnable=False
     ),

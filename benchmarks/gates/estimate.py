@@ -58,7 +58,7 @@ _LOW_ENOUGH = {
 }
 # The rate, the limit, and the most tests.
 _NEAR_THE_LIMIT = [(1e-4, 1e-3, 30_000), (5e-4, 1e-3, 30_000), (7.5e-4, 1e-3, 50_000)]
-_FEW_RUNS = 20
+_FEW_RUNS = 10
 
 
 def measure(sheet: Sheet) -> None:
