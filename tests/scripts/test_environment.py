@@ -297,6 +297,14 @@ def test_notices_name_what_is_not_judged(walker):
     assert walker.notices(script={"file": "lifted.py"}) == {"script-holds-robot"}
 
 
+@pytest.mark.parametrize("pin", ["qpos[2] = 0.3", "qpos[3:7] = 1, 0, 0, 0", "qvel[3:6] = 0"])
+def test_a_script_that_pins_its_robot_passes_no_gate(walker, pin):
+    (walker.folder / "pinned.py").write_text(
+        WALKER.replace("0.5 * action", f"0.5 * action; data.{pin}")
+    )
+    assert "script-holds-robot" in walker.notices(script={"file": "pinned.py"})
+
+
 def test_a_fault_is_the_error_of_one_episode_and_a_stop_is_its_failure(walker):
     mass = {"kind": "attribute", "path": "model.body_mass[1]", "value": {"range": [5, 10]}}
     before = walker.run([[5]], disturbances={"mass": mass})[0]

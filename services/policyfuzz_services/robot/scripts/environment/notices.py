@@ -21,10 +21,10 @@ TARGETS_UNKNOWN = NoticeKind(
 ROBOT_HELD = NoticeKind(
     "script-holds-robot",
     "blocks-pass",
-    "A script applies a force of its own, which may hold its robot up",
-    "The script keeps applying a force to its robot, as an elastic band does, which may "
-    "keep the robot from falling.",
-    "Turn that force off in the script.",
+    "A script pins its robot, or applies a force of its own that may hold it up",
+    "The script keeps setting the pose of its robot's base, or keeps applying a force as an "
+    "elastic band does. That may keep the robot from falling.",
+    "Turn that off in the script.",
 )
 INPUTS_UNDISTURBED = NoticeKind(
     "script-inputs-undisturbed",

@@ -59,7 +59,9 @@ class SurveyedScript:
 
     @cached_property
     def holds_robot(self) -> bool:
-        """Whether the script applies a force in each of its first steps, as a band does."""
+        """Whether, in each of its first steps, the script pins its robot or applies a force."""
+        if _pins_base(self.outline):
+            return True
         model, forces = self.outline.model, self.outline.before_substeps["qfrc_applied"]
         is_free = model.jnt_type[model.dof_jntid] == mujoco.mjtJoint.mjJNT_FREE.value
         if forces[self.outline.substep_of_call[1] :, is_free].any(axis=1).all():
@@ -121,6 +123,24 @@ def survey_script(spec: ScriptSpec, step_timeout: float) -> SurveyedScript:
     key = spec.model_dump_json(), step_timeout
     _running[key] = surveyed = _running.get(key) or SurveyedScript(spec, step_timeout)
     return surveyed
+
+
+def _pins_base(trace: Trace) -> bool:
+    """Whether the height, the orientation or the spin of the base is the same in every step.
+
+    No simulated robot keeps one of them to the last bit, unless the script writes it.
+    """
+    model, states = trace.model, trace.before_substeps
+    is_free = model.jnt_type == mujoco.mjtJoint.mjJNT_FREE.value
+    steps = trace.substep_of_call[1:-1]
+    if not is_free.any() or len(steps) < 2:
+        return False
+    # The robot is the heaviest of the free bodies; another may be an object at rest.
+    joint = np.argmax(is_free * model.body_subtreemass[model.jnt_bodyid])
+    pose = states["qpos"][steps, model.jnt_qposadr[joint] :]
+    velocity = states["qvel"][steps, model.jnt_dofadr[joint] :]
+    parts = pose[:, 2], pose[:, 3:7], velocity[:, 3:6]
+    return any((part == part[0]).all() for part in parts)
 
 
 def _with_includes(scene: Path) -> Iterator[Path]:
