@@ -1,21 +1,38 @@
 """Whole campaigns on sim2sim scripts and on the adapters derived from them, beside each script."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
+import yaml
+
 import policyfuzz
-from benchmarks.measuring import Sheet, campaign
+from benchmarks.measuring import WORKERS, Sheet, campaign
 from tests.scripts.catalogue import FOLDER, STYLES, Style
 
-_CALLS = 500
-# The files are as init writes them, but the slower campaign is shorter.
-_SCRIPT_TESTS, _DERIVED_TESTS = "--tests=256", "--tests=1000"
+_CALLS = 300
+_TESTS = {"script": 256, "declared": 1536}
+_LEAST_RATIOS = {"script": 1.5, "declared": 5}
+# The suite makes the physics itself dearer, so the required ratios are those under a kick,
+# friction, a load and a delay, which leave the script's own work as it is.
+_DISTURBANCES = {
+    "shove": {
+        "kind": "kick",
+        "velocity_x": {"range": [-0.4, 0.4]},
+        "velocity_y": {"range": [-0.4, 0.4]},
+        "at": {"range": ["1s", "4s"]},
+    },
+    "floor": {"kind": "friction", "value": {"range": [0.4, 1.2]}},
+    "load": {"kind": "mass", "scale": {"range": [0.9, 1.2]}},
+    "lag": {"kind": "action_delay", "by": {"range": ["0ms", "20ms"]}},
+}
 
 
 def measure(sheet: Sheet) -> None:
@@ -23,38 +40,59 @@ def measure(sheet: Sheet) -> None:
         print("  skipped, since POLICYFUZZ_TEST_DATA is not set")
         return
     style, robots = STYLES["legged_gym"], Path(data, "robots").resolve()
-    with tempfile.TemporaryDirectory() as scratch, _alone(style, robots) as alone:
-        kept, derived = Path(scratch, "script.yaml"), Path(scratch, "derived.yaml")
-        _init(style, robots, kept, "script")
-        sheet.below("init, with the proof", _init(style, robots, derived, "declared"), "s", 60)
+    with tempfile.TemporaryDirectory() as scratch, _copies(style, robots) as copies:
+        alone = partial(_steps_per_second, copies[:1])
+        ratios = [_steps_per_second(copies) / alone() for _ in range(9)]
+        sheet.figure("two copies of the script, over one alone", statistics.median(ratios), "times")
+        for adapter, tests in _TESTS.items():
+            file = Path(scratch, f"{adapter}.yaml")
+            seconds = _init(style, robots, file, adapter)
+            if adapter == "declared":
+                sheet.below("init, with the proof", seconds, "s", 60)
 
-        for label, file, tests, bound in (
-            ("the script's campaign", kept, _SCRIPT_TESTS, 1.5),
-            ("the derived adapter's campaign", derived, _DERIVED_TESTS, 5),
-        ):
-            run = campaign(file, tests, "--trust-code", baselines=[alone])
-            sheet.figure("the script alone, without viewer and sleeps", run.baselines[0], "steps/s")
-            sheet.figure(label, run.action_rate, "steps/s")
-            sheet.at_least(
-                "  over the script alone", run.action_rate / run.baselines[0], "times", bound
+            run = campaign(
+                _without_suite(file), f"--tests={tests}", "--trust-code", baselines=[alone]
             )
+            sheet.figure("the script alone, without viewer and sleeps", run.baselines[0], "steps/s")
+            sheet.figure(f"a campaign with the adapter {adapter}", run.action_rate, "steps/s")
+            ratio = run.action_rate / run.baselines[0]
+            sheet.at_least("  over the script alone", ratio, "times", _LEAST_RATIOS[adapter])
+
+            run = campaign(file, f"--tests={tests // 2}", "--trust-code", baselines=[alone])
+            sheet.figure("  with the suite hardware", run.action_rate / run.baselines[0], "times")
 
 
 @contextmanager
-def _alone(style: Style, robots: Path) -> Iterator[Callable[[], float]]:
-    """Yields a function that gives the script's own steps per second, without its start."""
+def _copies(style: Style, robots: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Yields a warmed-up process of the script alone for each core."""
     program = [sys.executable, FOLDER.parent / "alone.py", "--timed", str(_CALLS), style.file]
     pipe = subprocess.PIPE
-    with subprocess.Popen([*program, *style.args(robots)], stdin=pipe, stdout=pipe) as process:
+    with ExitStack() as stack:
+        copies = [
+            stack.enter_context(
+                subprocess.Popen([*program, *style.args(robots)], stdin=pipe, stdout=pipe)
+            )
+            for _ in range(WORKERS)
+        ]
+        _steps_per_second(copies)
+        yield copies
 
-        def rate() -> float:
-            assert process.stdin and process.stdout
-            process.stdin.write(b"\n")
-            process.stdin.flush()
-            return _CALLS / float(process.stdout.readline())
 
-        rate()
-        yield rate
+def _steps_per_second(copies: list[subprocess.Popen[bytes]]) -> float:
+    """Runs these copies of the script at once, and returns their joint rate without their start."""
+    for process in copies:
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+    return sum(_CALLS / float(process.stdout.readline()) for process in copies)
+
+
+def _without_suite(file: Path) -> Path:
+    """Writes a copy of a campaign file with four disturbances in place of its suite."""
+    keys, copy = yaml.safe_load(file.read_text()), file.with_stem(f"{file.stem}-four")
+    del keys["env"]["suite"]
+    keys["env"]["disturbances"] = _DISTURBANCES
+    copy.write_text(yaml.safe_dump(keys, sort_keys=False))
+    return copy
 
 
 def _init(style: Style, robots: Path, out: Path, adapter: str) -> float:
