@@ -97,6 +97,7 @@ class Server(_Server):
         robot: Mapping[str, Any] | None = None,
         script: Mapping[str, Any] | None = None,
         horizon_seconds: float | str | None = None,
+        suite: Mapping[str, Any] | None = None,
     ) -> list[Finding]:
         """Examines a set-up on the server, and returns the findings, as `policyfuzz.check` does
         here.
@@ -146,6 +147,7 @@ class Server(_Server):
         robot: Mapping[str, Any] | None = None,
         script: Mapping[str, Any] | None = None,
         horizon_seconds: float | str | None = None,
+        suite: Mapping[str, Any] | None = None,
     ) -> Summary:
         """Uploads the policies and starts a campaign; the options are those of `policyfuzz.run`."""
 
@@ -197,6 +199,7 @@ def check(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> list[Finding]:
     """Examines the set-up that `run` would get, and returns what passed and what did not.
 
@@ -255,13 +258,15 @@ def compare(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Ranking:
     """Rank checkpoints by their failures on the same cases.
 
     Args:
         file: FILE: a campaign file, which the other arguments override.
         out: The folder for the results. Default: in campaigns/.
-        agents: A checkpoint, as for run, or a folder of them; repeat it for more.
+        agents: A checkpoint, as for run, a folder of them, or a robot's campaign file; repeat for
+            more.
         tests: Cases for each agent. Default: by the environment's speed.
         server: The HOST:PORT at which to run the job.
         progress: Called with the stage of the work and the share of it that is done.
@@ -314,6 +319,7 @@ def envelope(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Envelope:
     """Find how much of each disturbance an agent tolerates.
 
@@ -379,6 +385,7 @@ def estimate(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Estimate:
     """Measure how often an agent fails, with a 95% interval.
 
@@ -487,7 +494,8 @@ def regress(
     Args:
         path: The campaign of the old agent.
         junit: Write the gate as JUnit XML.
-        agent: The new agent, as for run; or a .yaml file with only `agent`, to give it `encoders`.
+        agent: The new agent, as for run; or a .yaml file with only `agent`, or a robot's campaign
+            file.
         statistics: The new agent's vecnormalize.pkl.
         old_agent: The campaign's own agent, if that was passed to `run` as a function.
         strict: Also fail the gate if any stored case crashes.
@@ -552,6 +560,7 @@ def replay(
     *,
     video: Path | str | None = None,
     plot: Path | str | None = None,
+    signals: Sequence[str] | None = None,
     reruns: int | str = 0,
     server: str | None = None,
     progress: Callable[[str, float], None] | None = None,
@@ -571,6 +580,7 @@ def replay(
         ids: The tests. In Python the default is every crash, or the first for a video or a plot.
         video: Film one test: .gif, .mp4, or .zip for frames.
         plot: Plot one test's signals, as .png.
+        signals: Add a signal to the plot, such as joint.left_knee_joint.torque.
         reruns: For a stochastic agent, also run each test so many times with other noise.
         server: The HOST:PORT at which to run the job.
         progress: Called with the stage of the work and the share of it that is done.
@@ -685,6 +695,7 @@ def run(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Campaign:
     """Runs a campaign in this process and its workers.
 
@@ -751,6 +762,7 @@ def signoff(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Signoff:
     """Run a campaign, its triage, the envelope and the estimate, and write one report.
 
@@ -818,6 +830,7 @@ def study(
     robot: Mapping[str, Any] | None = None,
     script: Mapping[str, Any] | None = None,
     horizon_seconds: float | str | None = None,
+    suite: Mapping[str, Any] | None = None,
 ) -> Report:
     """Compare strategies under one budget, and write the report.
 
