@@ -27,7 +27,7 @@ from policyfuzz_services.fuzzer.service import LocalSession
 
 KICKS = {"booster_t1": 0.37, "unitree_g1": 0.32}
 """The largest change of each robot's speed along either axis, in m/s."""
-# At its example's top speed of 1 m/s, single kicks of 0.44 m/s already fell G1.
+# At its example's top speed of 1 m/s, single kicks of this size already fell G1.
 _COMMANDS = {"unitree_g1": {"forward": Varying(range=[-0.5, 0.5])}}
 SEQUENCE = {"times": 3, "at": {"range": ["0.4s", "0.8s"]}, "gap": {"range": ["0.3s", "0.6s"]}}
 SINGLE = {"at": {"range": ["0.4s", "2s"]}}
