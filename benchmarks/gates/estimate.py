@@ -13,7 +13,7 @@ from benchmarks.measuring import Sheet
 from policyfuzz_services.domain.batches import Array
 from policyfuzz_services.domain.statistics import ALPHA
 from policyfuzz_services.jobs.estimate.budget import MAX_DEFAULT_TESTS, Budget, choose_budget
-from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.gate import apply_gate
 from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions
 
 _RUNS, _FIRST_SEED = 100, 70_000

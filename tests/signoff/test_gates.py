@@ -12,7 +12,7 @@ from benchmarks.known_rates import estimated, normal_inputs
 from policyfuzz_services.domain.gates import apply_waivers, decide_gate
 from policyfuzz_services.domain.notices.notice import NoticeKind, notice_kinds
 from policyfuzz_services.jobs.estimate.budget import Budget
-from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.gate import apply_gate
 from tests.signoff.beam import SAFE, codes, file, named, option
 
 GUESS = {"env.step_seconds": "A step may be longer."}

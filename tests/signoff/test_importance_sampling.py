@@ -1,6 +1,7 @@
 """Sampling by a learned risk: its weights, its exact bound, and where it must stand back."""
 
 import itertools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,18 @@ from scipy.stats import chi2, norm
 
 import policyfuzz
 from benchmarks.known_rates import estimated, normal_inputs, observed
+from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.estimate import job, weighted
 from policyfuzz_services.jobs.estimate.budget import Budget, choose_budget
-from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.gate import apply_gate
+from policyfuzz_services.jobs.estimate.learning import Learner
 from policyfuzz_services.jobs.estimate.models import EstimateOptions
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.estimate.sampling import LearningAids, Sampler
-from policyfuzz_services.jobs.estimate.stretching import STRETCHES, Stretching
-from tests.signoff.beam import codes, file, option
+from policyfuzz_services.jobs.estimate.stretching import STRETCHES, Stretching, stretched_setup
+from tests.signoff.beam import SAFE, codes, env, file, named, option
 
 BUDGET = Budget(plain=4_000, rare=4_000)
 WIND = option("wind", normal=[0, 0.3], range=[-2, 2], nominal=0)
@@ -150,6 +153,7 @@ def test_stretched_tests_teach_the_risk_but_are_never_reported():
         return observed(cases, 1.2 - cases.inputs[:, 0])
 
     def score_stretched(cases):
+        assert not space.contains(cases.inputs).any()
         sizes.append(np.abs(cases.inputs).max())
         return score(cases)
 
@@ -158,6 +162,71 @@ def test_stretched_tests_teach_the_risk_but_are_never_reported():
     sampler.measure(BUDGET, NormalSpace(space, draw, True), rng, lambda: aids)
     assert sizes == pytest.approx(STRETCHES, abs=0.02)
     assert (sampler.lesson, sampler.failing, sampler.episodes) == ("too-rare", [], 4_000)
+
+
+def test_stretched_tests_keep_their_order_whichever_side_of_the_range_they_lie_on():
+    kick = Coordinate.real("shove.velocity_x", -1, 1)
+    space = NormalSpace(InputSpace(coordinates=[kick]), lambda n: Cases.of(np.zeros((n, 1))), True)
+    beyond = Stretching(frozenset([kick.name]), lambda cases: observed(cases, -np.ones(len(cases))))
+
+    def score(cases):
+        return observed(cases, np.ones(len(cases)))
+
+    learner = Learner(space, score, np.random.default_rng(0), [score(space.draw(1))], beyond)
+    scored = learner.test(norm.ppf([[0.9], [0.5], [0.1], [0.95], [0.6]]), stretch=1.5)
+    assert scored.cases.inputs[:, 0] == pytest.approx([1.2, 0, -1.2, 1.35, 0.3])
+    assert scored.failed.tolist() == [True, False, True, True, False]
+
+
+def test_an_attribute_of_the_users_environment_is_never_stretched(cli, monkeypatch):
+    stretched = []
+
+    def stop(manifest, simulation):
+        stretched.append(stretched_setup(manifest, simulation)[1])
+        raise SetupError("Enough.")
+
+    monkeypatch.setattr(job, "stretched_setup", stop)
+    signed = {"range": [-0.01, 0.01]}
+    disturbances = {
+        "own": {"kind": "attribute", "path": "gust", "add": signed},
+        "bias": {"kind": "observation_bias", "by": signed},
+    }
+    beam = file()
+    Path(beam).write_text(
+        json.dumps({"env": env(SAFE) | {"disturbances": disturbances}, "agent": named("steady")})
+    )
+    with pytest.raises(SetupError, match="Enough"):
+        policyfuzz.estimate(beam, tests=2_000, force=True)
+    assert stretched == [{"bias.by"}]
+
+
+def test_a_candidate_has_the_position_that_its_case_will_have_as_an_example():
+    occurs = Coordinate(name="occurs", kind="categorical", low=0, high=1, labels=["no", "yes"])
+    coordinates = [occurs.replace(weights=[0, 1]), occurs, Coordinate.integer("steps", 2, 4)]
+    inputs = InputSpace(coordinates=[*coordinates, Coordinate.real("x", 0, 1)])
+    space = NormalSpace(inputs, lambda count: Cases.of(np.zeros((count, 4))), True)
+    points = np.random.default_rng(0).standard_normal((200, 4))
+    cases = space.to_cases(points, space.draw(200))
+    assert cases.inputs[:, 0].all()
+    assert space.positions_of_points(points) == pytest.approx(space.to_positions(cases), abs=1e-6)
+
+
+def test_the_interval_allows_for_failures_that_only_the_pooled_cases_have_met():
+    inputs, rng = normal_inputs(2), np.random.default_rng(0)
+
+    def draw(count):
+        return Cases.of(inputs.sample(count, rng), rng.integers(2**31, size=count))
+
+    def score(cases):
+        return observed(cases, norm.isf(1e-3) - cases.inputs[:, 0])
+
+    sampler, pooled = Sampler(iter([draw(2_000)]), score, ["crash rule"]), draw(4_000)
+    is_unlucky = np.arange(4_000) < 8
+    sampler.add_pooled(observed(pooled, np.where(is_unlucky, -1, score(pooled).margins[:, 0])))
+    sampler.measure(Budget(plain=2_000, rare=2_000), NormalSpace(inputs, draw, True), rng)
+    found = sampler.estimate()
+    assert found.method == "importance" and found.rate < 1.5e-3
+    assert found.high > 3e-3 and found.rates["crash rule"].high == found.high
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from scipy.stats import binom, norm
 from benchmarks.known_rates import PROBLEMS, estimated, normal_inputs
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.jobs.estimate.budget import Budget
-from policyfuzz_services.jobs.estimate.job import apply_gate
+from policyfuzz_services.jobs.estimate.gate import apply_gate
 from policyfuzz_services.jobs.estimate.models import Estimate
 from tests.signoff.beam import file, option
 

@@ -95,8 +95,11 @@ class ImportanceSampling:
             )
         )
 
-    def rates(self, bound: float) -> tuple[FailureRate, list[FailureRate]]:
-        """Returns the rate of any failure and that of each check, given the exact upper bound."""
+    def rates(self, bound: float, plain: FailureRate) -> tuple[FailureRate, list[FailureRate]]:
+        """Returns the rate of any failure and that of each check.
+
+        `bound` is the exact upper bound, and `plain` the rate among the plain random cases.
+        """
         tests = self._weighted_tests()
         failing = tests.weights[tests.scores.failed]
         heaviest = float(failing.max() if weighted.are_enough(failing) else tests.weights.max())
@@ -104,7 +107,9 @@ class ImportanceSampling:
         telling = tests.weights[self._failures_and_close_calls(tests)]
         variance = failing.sum() * (telling @ telling) / telling.sum() if len(failing) else 0.0
         overall = weighted.weighted_rate(failing, heaviest, float(variance))
-        overall = overall.replace(high=max(min(overall.high, bound), overall.rate))
+        # The first plain cases weigh little, but may have met failures that the rounds have not.
+        high = max(overall.high, plain.high) if plain.low > overall.rate else overall.high
+        overall = overall.replace(high=max(min(high, bound), overall.rate))
         by_check = []
         for broken in tests.scores.broken.T:
             rate = weighted.weighted_rate(tests.weights[broken], heaviest)

@@ -1,8 +1,8 @@
-"""Estimates a failure rate, notes what limits it, decides its gate, and stores it."""
+"""Estimates a failure rate, notes what limits it, and stores it with its gate."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,9 @@ import numpy as np
 from policyfuzz_services.domain import gates
 from policyfuzz_services.domain.environment import EnvironmentInfo
 from policyfuzz_services.domain.errors import SetupError
-from policyfuzz_services.domain.gates import Gate
-from policyfuzz_services.domain.notices.campaigns import IDENTICAL_EPISODES, RESUMED_WITH_CHANGES
+from policyfuzz_services.domain.notices.campaigns import RESUMED_WITH_CHANGES
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.randomness import RandomStream, SampleBlock, stream_rng
-from policyfuzz_services.domain.statistics import clopper_pearson_interval, tests_needed_to_bound
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.context import JobContext
 from policyfuzz_services.jobs.estimate import models
@@ -24,9 +22,9 @@ from policyfuzz_services.jobs.estimate.budget import (
     MIN_RARE_TESTS,
     Budget,
     choose_budget,
-    tests_for_stratified_gate,
 )
 from policyfuzz_services.jobs.estimate.earlier_tests import earlier_tests
+from policyfuzz_services.jobs.estimate.gate import apply_gate
 from policyfuzz_services.jobs.estimate.models import Estimate, EstimateOptions, EstimateSpec, Span
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.estimate.report import estimate_suites
@@ -52,11 +50,6 @@ _DEFAULT_SECONDS = 600
 _CACHE_LABEL = "estimate"
 _MAX_LIKELIEST = 5
 _SAME_DIRECTION_COSINE = 0.7
-_GATE_NOTICE_CODES = (
-    IDENTICAL_EPISODES.code,
-    kinds.IMPORTANCE_ASSUMPTION.code,
-    kinds.SUBSET_ASSUMPTION.code,
-)
 _FINDINGS = {
     "no-failure": "and none of them failed",
     "no-pattern": "and showed no pattern of failures",
@@ -110,44 +103,6 @@ def measure_failure_rate(
         notices = gates.merge_stage_notices(notices, doubts)
     result = subject.stamp(result.replace(notices=notices), options)
     return apply_gate(result, options.at_most, [*manifest.spec.accept, *options.accept])
-
-
-def apply_gate(result: Estimate, at_most: float | None, accept: Collection[str]) -> Estimate:
-    """Returns the estimate with its waivers and, if there is a limit `at_most`, with its gate.
-
-    By default only a bound that assumes nothing can pass the gate.
-    """
-    notices = [notice for notice in result.notices if notice.code not in _GATE_NOTICE_CODES]
-    if not at_most:
-        return result.replace(notices=gates.apply_waivers(notices, accept))
-    evidence, assumptions = _compare_with_limit(result, at_most)
-    notices = gates.apply_waivers([*notices, *assumptions], accept)
-    gate = gates.decide_gate(evidence, notices)
-    return result.replace(
-        notices=notices, at_most=at_most, evidence=evidence, gate=gate, passed=gate == "pass"
-    )
-
-
-def _compare_with_limit(result: Estimate, at_most: float) -> tuple[Gate, list[Notice]]:
-    """Returns the gate that the episodes support, and notices for the assumptions that it needs."""
-    assert result.plain_bound is not None
-    if result.low > at_most:
-        return "fail", []
-    if result.bound < at_most:
-        return "pass", []
-    repeats = IDENTICAL_EPISODES(cases=result.tests, episodes=result.different_episodes)
-    is_stratified = result.method == "importance"
-    if not is_stratified and clopper_pearson_interval(result.failures, result.tests)[1] < at_most:
-        return "pass", [repeats]
-    if result.method != "monte-carlo" and result.high < at_most:
-        if is_stratified:
-            needed = tests_for_stratified_gate(result.rate, at_most)
-            assumption = kinds.IMPORTANCE_ASSUMPTION(bound=result.bound, needed=needed)
-        else:
-            needed = tests_needed_to_bound(at_most)
-            assumption = kinds.SUBSET_ASSUMPTION(bound=result.bound, needed=needed)
-        return "pass", [assumption, repeats] if result.is_mostly_repeats else [assumption]
-    return "inconclusive", []
 
 
 def _learning_aids(subject: Subject, evaluator: Evaluator, context: JobContext) -> LearningAids:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from policyfuzz_services.domain.batches import Array
+from policyfuzz_services.domain.records import Cases
 from policyfuzz_services.jobs.estimate.normal_space import NormalSpace
 from policyfuzz_services.jobs.estimate.risk import Examples, RiskModel
 from policyfuzz_services.jobs.estimate.stretching import STRETCHES, Stretching
@@ -51,12 +52,11 @@ class Learner:
     def test(self, points: Array, stretch: float = 1) -> ScoredCases:
         """Runs the cases at points, with their sizes stretched, and adds them to the examples."""
         cases = self.space.to_cases(points, self.space.draw(len(points)))
-        if self._stretching and stretch > 1:
+        if stretch > 1:
             inputs = cases.inputs.copy()
             inputs[:, self.space.columns[self._stretched_axes]] *= stretch
-            scored = self._stretching.score(replace(cases, inputs=inputs))
-        else:
-            scored = self._score(cases)
+            cases = replace(cases, inputs=inputs)
+        scored = self._score_stretched(cases) if stretch > 1 else self._score(cases)
         self.examples = Examples.concatenate([self.examples, Examples.of(scored, self.space)])
         return scored
 
@@ -89,6 +89,19 @@ class Learner:
         if is_very_rare and self._has_slope(trial, usual_margins):
             return "too-rare-with-slope"
         return "learned" if trial.failed.any() else "too-rare"
+
+    def _score_stretched(self, cases: Cases) -> ScoredCases:
+        """Scores cases of which some may lie beyond the declared ranges.
+
+        The others run as any test does, so that their failures and errors are reported.
+        """
+        is_inside = self.space.contains(cases.inputs)
+        if not self._stretching or is_inside.all():
+            return self._score(cases)
+        parts = [self._score(cases[is_inside])] if is_inside.any() else []
+        parts.append(self._stretching.score(cases[~is_inside]))
+        order = np.argsort(~is_inside, kind="stable")
+        return ScoredCases.concatenate(parts)[np.argsort(order)]
 
     def _widened(self, count: int) -> Array:
         """Returns random points that lie nearer to the ends of the ranges than usual."""

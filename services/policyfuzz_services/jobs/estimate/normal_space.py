@@ -10,6 +10,8 @@ from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.records import Cases
 
 _MIN_QUANTILE = 1e-15
+# A position within one of more values than these is as good as that value's middle.
+_MAX_STEPPED_VALUES = 32
 
 
 class NormalSpace:
@@ -38,6 +40,13 @@ class NormalSpace:
         """The column of an input that belongs to each axis."""
         self.dim, self.contains = len(self._by_column), space.contains
         self._is_normal = np.array([bool(c.normal) for c in self.coordinates], dtype=bool)
+        self._edges = {
+            axis: c.shares_below(np.arange(c.low, c.high + 2))
+            for axis, c in enumerate(self.coordinates)
+            if c.kind != "real" and c.low is not None and c.high is not None
+            if c.high - c.low < _MAX_STEPPED_VALUES and not c.normal
+        }
+        """The shares at which each value of a choice or a small integer begins and ends."""
 
     def to_points(self, cases: Cases, rng: np.random.Generator | None = None) -> Array:
         """Returns each case's point in the normal space.
@@ -58,9 +67,12 @@ class NormalSpace:
         return shares.astype(np.float32)
 
     def positions_of_points(self, points: Array) -> Array:
-        """Returns the positions of points."""
+        """Returns the positions of the cases at points, without making the cases."""
         positions = points.astype(np.float32)
         positions[:, ~self._is_normal] = ndtr(positions[:, ~self._is_normal])
+        for axis, edges in self._edges.items():
+            values = np.searchsorted(edges[1:-1], positions[:, axis], "right")
+            positions[:, axis] = (edges[values] + edges[values + 1]) / 2
         return positions
 
     def _shares(self, cases: Cases, rng: np.random.Generator | None = None) -> Array:

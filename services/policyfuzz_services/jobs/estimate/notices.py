@@ -14,7 +14,7 @@ SUBSET_ASSUMPTION = NoticeKind(
     "blocks-pass",
     "Only subset simulation puts the rate below the limit",
     "Only subset simulation puts the rate below the limit, and it assumes that a falling margin "
-    "leads to every failure. Without that assumption the rate may be as high as {bound:.2g}.",
+    "leads to every failure. Without that assumption the rate may be as high as {bound:%}.",
     "Run at least {needed:,} random cases: give estimate that many --tests and --method "
     "monte-carlo, or signoff five times as many.",
 )
@@ -23,7 +23,7 @@ IMPORTANCE_ASSUMPTION = NoticeKind(
     "blocks-pass",
     "The rate is below the limit only if the learned risk overlooks no region of failures",
     "The rate is estimated to be below the limit, but few tests went to the cases that seem safe. "
-    "If failures hide among those, it may be as high as {bound:.2g}.",
+    "If failures hide among those, it may be as high as {bound:%}.",
     "Give estimate at least {needed:,} --tests, or signoff five times as many.",
 )
 IMPORTANCE_USED = NoticeKind(
@@ -31,7 +31,7 @@ IMPORTANCE_USED = NoticeKind(
     "information",
     "The rate comes from importance sampling",
     "Most tests went to the cases with a high learned risk, and the interval assumes that no "
-    "region of failures has gone unseen. Without that assumption the rate is below {bound:.2g}.",
+    "region of failures has gone unseen. Without that assumption the rate is below {bound:%}.",
 )
 RISK_NOT_USED = NoticeKind(
     "risk-not-used",
@@ -52,7 +52,7 @@ CRASH_RULE_LEFT_OUT = NoticeKind(
     "caution",
     "Subset simulation estimated only the requirements",
     "The rate is that of the requirements. The crash rule has no margin, and no episode met it "
-    "while they held; the random cases bound its own rate only by {bound:.2g}.",
+    "while they held; the random cases bound its own rate only by {bound:%}.",
 )
 SUBSET_NOT_NEEDED = NoticeKind(
     "subset-not-needed",
@@ -65,7 +65,7 @@ SUBSET_USED = NoticeKind(
     "information",
     "The rate comes from subset simulation",
     "Subset simulation counts the failures that a falling margin leads to. For any others, the "
-    "random cases bound the rate by {bound:.2g}.",
+    "random cases bound the rate by {bound:%}.",
 )
 CHECKS_TOO_RARE = NoticeKind(
     "checks-too-rare",

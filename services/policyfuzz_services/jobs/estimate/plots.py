@@ -26,7 +26,7 @@ def plot_strata(strata: list[Stratum]) -> Plot:
         bars = axes.bar(places + offset * _BAR_WIDTH, shares, _BAR_WIDTH, color=colour)
         bars.set_label(f"share of {name}")
     axes.bar_label(bars, [f"{stratum.failures or ''}" for stratum in strata], fontsize=8)
-    axes.set_xticks(places, [f"{100 * stratum.share:.2g}%" for stratum in strata])
+    axes.set_xticks(places, [f"{round(100 * stratum.share, 1):g}%" for stratum in strata])
     axes.set_xlabel("strata, from the safest to the riskiest, with their share of random cases")
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=len(series))

@@ -110,7 +110,6 @@ def estimate_motion(estimate: Estimate | None) -> MotionEvidence | None:
 
 def estimate_summary(estimate: Estimate) -> list[str]:
     """Returns sentences with an estimate's count of failures and its rate."""
-    counted = f"{estimate.failures:,} of {estimate.tests:,} random cases fail."
     method = ""
     if estimate.method != "monte-carlo":
         method = f", by {_METHODS[estimate.method]} in {format_count(estimate.episodes, 'test')}"
@@ -119,10 +118,11 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         failures = sum(stratum.failures for stratum in estimate.strata)
         tests = sum(stratum.tests for stratum in estimate.strata)
         sentences.append(
-            f"Of {tests:,} cases that were drawn by their learned risk, {failures:,} fail."
+            f"It rests on {format_count(failures, 'failure')} in {tests:,} tests, which went to "
+            "risky cases more often and are weighted for that."
         )
     else:
-        sentences.insert(0, counted)
+        sentences.insert(0, f"{estimate.failures:,} of {estimate.tests:,} random cases fail.")
     if (plain := estimate.equivalent_tests or 0) > estimate.episodes:
         rounded = int(float(f"{plain:.2g}"))
         sentences.append(f"Plain sampling takes about {rounded:,} tests for so narrow an interval.")
@@ -206,7 +206,11 @@ def rate_gate_suites(
 def ending_sentences(estimate: Estimate) -> list[str]:
     """Returns a sentence that tells a robot's endings apart, if it has several and met any."""
     counts = format_ending_counts(estimate.ended, "random case")
-    return [f"The agent {counts}."] if counts and len(estimate.ended) > 1 else []
+    if not (counts and len(estimate.ended) > 1):
+        return []
+    if estimate.strata:
+        return [f"Among the {estimate.tests:,} tests that were drawn plainly, the agent {counts}."]
+    return [f"The agent {counts}."]
 
 
 def _case_failures(case: FailingCase, words: CrashWords) -> str:

@@ -159,7 +159,7 @@ class Sampler:
     def _rates(self) -> tuple[FailureRate, list[FailureRate]]:
         """Returns the rate of any failure, and those of the crash rule and each requirement."""
         if self.importance:
-            return self.importance.rates(self._stratified_bound())
+            return self.importance.rates(self._stratified_bound(), self._plain_rate(self.failures))
         subset, rates = self.subset or SubsetResult(), []
         overall = subset.overall or self._plain_rate(self.failures)
         low, high = clopper_pearson_interval(self.failures, self.tests, _CUTTING_ALPHA)
@@ -190,7 +190,7 @@ class Sampler:
         own = ScoredCases.concatenate(first)
         usual_margins: Array = np.median(np.nan_to_num(own.margins[own.complete]), axis=0)
         if stretching := aids.stretching:
-            run = functools.partial(self._run_stretched, stretching.score, space)
+            run = functools.partial(self._run_beyond_ranges, stretching.score)
             stretching = replace(stretching, score=run)
         learner = Learner(space, self._run, rng, [*aids.earlier, own], stretching)
         most = _MAX_LEARNING_ROUND_OF_GATE if budget.limit else _MAX_LEARNING_ROUND
@@ -258,12 +258,10 @@ class Sampler:
         self._keep_failures(scored)
         return scored
 
-    def _run_stretched(self, score: ScoreFunction, space: NormalSpace, cases: Cases) -> ScoredCases:
-        """Like `_run`, for cases of which only some lie within the declared ranges."""
-        scored = score(cases)
+    def _run_beyond_ranges(self, score: ScoreFunction, cases: Cases) -> ScoredCases:
+        """Scores cases outside the declared ranges, and counts only their episodes."""
         self.episodes += len(cases)
-        self._keep_failures(scored[space.contains(cases.inputs)])
-        return scored
+        return score(cases)
 
     def _keep_failures(self, scored: ScoredCases) -> None:
         """Widens the range of the failing inputs by a batch's, and keeps some of its failures."""

@@ -13,6 +13,7 @@ from policyfuzz_services.domain.input_space import Coordinate
 from policyfuzz_services.domain.services import Simulation
 from policyfuzz_services.domain.summary import Manifest
 from policyfuzz_services.jobs.scores import ScoreFunction
+from policyfuzz_services.rollout.disturbances.declared import is_built_in_disturbance
 
 STRETCHES = (1.7, 1.5, 1.3, 1.15)
 """The factor on the sizes in each round of the learning."""
@@ -20,7 +21,7 @@ STRETCHES = (1.7, 1.5, 1.3, 1.15)
 
 @dataclass(frozen=True)
 class Stretching:
-    """The coordinates that may be stretched, and a function that scores such cases."""
+    """The coordinates that may be stretched, and a function that scores cases beyond the ranges."""
 
     names: frozenset[str]
     score: ScoreFunction
@@ -31,13 +32,15 @@ def stretched_setup(
 ) -> tuple[Manifest, frozenset[str]] | None:
     """Returns the manifest with its sizes' ranges stretched, and the names of their coordinates.
 
-    It returns None if there is no such size, or if the environment refuses the wider ranges.
+    The result is None if there is no such size, or if the environment refuses the wider ranges.
     """
     env, names = manifest.spec.env, set[str]()
     disturbances = dict(env.disturbances)
     for coordinate in filter(_is_signed_size, manifest.environment.input_space.coordinates):
         name, _, key = place_of(coordinate)
-        declared: Any = disturbances[name].parameters.get(key) if name in disturbances else None
+        if name not in disturbances or _reaches_user_code(disturbances[name].kind):
+            continue
+        declared: Any = disturbances[name].parameters.get(key)
         if isinstance(declared, dict) and all(
             isinstance(n, int | float) for n in declared["range"]
         ):
@@ -57,6 +60,11 @@ def stretched_setup(
     except SetupError:
         return None
     return stretched.replace(environment=info), frozenset(names)
+
+
+def _reaches_user_code(kind: str) -> bool:
+    """Returns whether a kind hands its values to code whose limits only the declared range says."""
+    return kind == "attribute" or not is_built_in_disturbance(kind)
 
 
 def _is_signed_size(coordinate: Coordinate) -> bool:

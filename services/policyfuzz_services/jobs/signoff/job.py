@@ -18,7 +18,8 @@ from policyfuzz_services.domain.summary import Identity, Summary
 from policyfuzz_services.jobs.context import JobContext, wait_for_campaign
 from policyfuzz_services.jobs.envelope.job import measure_envelope, min_envelope_tests
 from policyfuzz_services.jobs.envelope.models import ENVELOPES, Envelope, EnvelopeOptions
-from policyfuzz_services.jobs.estimate.job import apply_gate, measure_failure_rate
+from policyfuzz_services.jobs.estimate.gate import apply_gate
+from policyfuzz_services.jobs.estimate.job import measure_failure_rate
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, EstimateOptions
 from policyfuzz_services.jobs.joints.job import measure_joints
 from policyfuzz_services.jobs.joints.models import JOINTS, Joints
