@@ -13,6 +13,7 @@ from benchmarks.known_rates import estimated, normal_inputs, observed
 from policyfuzz_services.domain.errors import SetupError
 from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.records import Cases
+from policyfuzz_services.domain.text import format_percent
 from policyfuzz_services.jobs.estimate import job, weighted
 from policyfuzz_services.jobs.estimate.budget import Budget, choose_budget
 from policyfuzz_services.jobs.estimate.gate import apply_gate
@@ -96,6 +97,8 @@ def test_it_finds_the_few_coordinates_that_matter_of_whatever_kind():
     assert (found.method, found.episodes) == ("importance", 4_000)
     assert found.low < rate < found.high <= found.bound
     assert found.equivalent_tests > 5 * found.episodes
+    only = found.rates["check 0"]
+    assert (only.rate, only.low, only.high) == pytest.approx((found.rate, found.low, found.high))
     assert sum(stratum.rate for stratum in found.strata) == pytest.approx(found.rate)
 
 
@@ -238,7 +241,10 @@ def test_a_campaign_teaches_the_risk_and_the_report_shows_the_strata(cli):
     # The search's failures replace the first round of learning.
     assert sum(stratum["tests"] for stratum in found["strata"]) > 1_600
     cli("report", "c")
-    assert "Where the failures lie" in Path("c/report.html").read_text()
+    report = Path("c/report.html").read_text()
+    assert "Where the failures lie" in report
+    # Both the opening and the estimate's own section state the bound.
+    assert report.count(f"as high as {format_percent(found['stratified_bound'])}") >= 2
 
 
 @pytest.mark.slow

@@ -105,17 +105,18 @@ class ImportanceSampling:
         heaviest = float(failing.max() if weighted.are_enough(failing) else tests.weights.max())
         # Close calls outnumber failures, and so show sooner that the model overlooks some.
         telling = tests.weights[self._failures_and_close_calls(tests)]
-        variance = failing.sum() * (telling @ telling) / telling.sum() if len(failing) else 0.0
-        overall = weighted.weighted_rate(failing, heaviest, float(variance))
+        typical = float(telling @ telling / telling.sum()) if len(failing) else 0.0
+        overall = weighted.weighted_rate(failing, heaviest, typical)
         # The first plain cases weigh little, but may have met failures that the rounds have not.
         high = max(overall.high, plain.high) if plain.low > overall.rate else overall.high
         overall = overall.replace(high=max(min(high, bound), overall.rate))
         by_check = []
         for broken in tests.scores.broken.T:
-            rate = weighted.weighted_rate(tests.weights[broken], heaviest)
+            rate = weighted.weighted_rate(tests.weights[broken], heaviest, typical)
             # What the rounds may have missed could be of any check.
             high = overall.high - (overall.rate - rate.rate) if broken.any() else overall.high
-            by_check.append(rate.replace(high=max(high, min(rate.high, overall.high))))
+            high = max(high, min(rate.high, overall.high))
+            by_check.append(rate.replace(low=min(rate.low, overall.low), high=high))
         return overall, by_check
 
     def strata(self) -> list[Stratum]:

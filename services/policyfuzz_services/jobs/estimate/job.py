@@ -153,7 +153,7 @@ def _sample_rate(
     if pooled_count:
         notices.append(kinds.TESTS_POOLED(tests=pooled_count))
     result = sampler.estimate()
-    notices += _risk_notices(sampler, result, sampler.episodes - drawn)
+    notices += _risk_notices(sampler, sampler.episodes - drawn)
     return result.replace(
         failing_inputs={
             c.name: Span(low=sampler.lowest_failing[column], high=sampler.highest_failing[column])
@@ -177,10 +177,10 @@ def _samples_as_declared(evaluator: Evaluator) -> bool:
     return np.allclose(inputs, space.sample(8, np.random.default_rng(0)))
 
 
-def _risk_notices(sampler: Sampler, result: Estimate, learning_tests: int) -> Iterator[Notice]:
+def _risk_notices(sampler: Sampler, learning_tests: int) -> Iterator[Notice]:
     """Yields a notice on whether the learned risk gave the rate, if it was learned."""
     if sampler.importance:
-        yield kinds.IMPORTANCE_USED(bound=result.bound)
+        yield kinds.IMPORTANCE_USED()
     elif sampler.lesson and not sampler.subset:
         yield kinds.RISK_NOT_USED(tests=learning_tests, finding=_FINDINGS[sampler.lesson])
 

@@ -31,7 +31,7 @@ IMPORTANCE_USED = NoticeKind(
     "information",
     "The rate comes from importance sampling",
     "Most tests went to the cases with a high learned risk, and the interval assumes that no "
-    "region of failures has gone unseen. Without that assumption the rate is below {bound:%}.",
+    "region of failures has gone unseen.",
 )
 RISK_NOT_USED = NoticeKind(
     "risk-not-used",

@@ -113,13 +113,13 @@ def estimate_summary(estimate: Estimate) -> list[str]:
     method = ""
     if estimate.method != "monte-carlo":
         method = f", by {_METHODS[estimate.method]} in {format_count(estimate.episodes, 'test')}"
-    sentences = [f"The failure rate is {rate_text(estimate)}{method}."]
+    sentences = [f"The failure rate is {rate_text(estimate)}{method}.", *bound_sentences(estimate)]
     if estimate.strata:
         failures = sum(stratum.failures for stratum in estimate.strata)
         tests = sum(stratum.tests for stratum in estimate.strata)
         sentences.append(
-            f"It rests on {format_count(failures, 'failure')} in {tests:,} tests, which went to "
-            "risky cases more often and are weighted for that."
+            f"The rate rests on {format_count(failures, 'failure')} in {tests:,} tests, which "
+            "went to risky cases more often and are weighted for that."
         )
     else:
         sentences.insert(0, f"{estimate.failures:,} of {estimate.tests:,} random cases fail.")
@@ -129,6 +129,16 @@ def estimate_summary(estimate: Estimate) -> list[str]:
     if estimate.invalid:
         sentences.append(f"The environment refused another {estimate.invalid:,} cases.")
     return sentences
+
+
+def bound_sentences(estimate: Estimate) -> list[str]:
+    """Returns a sentence with the bound that assumes nothing, if the interval ends below it."""
+    if estimate.method == "monte-carlo" or estimate.bound <= estimate.high:
+        return []
+    return [
+        "If failures hide where no test came near, it may be as high as "
+        f"{format_percent(estimate.bound, estimate.high)}."
+    ]
 
 
 def rate_text(rate: Estimate | FailureRate) -> str:

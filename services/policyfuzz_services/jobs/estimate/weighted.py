@@ -43,13 +43,14 @@ class Round:
         return np.asarray(taken / (tests * self.chances))
 
 
-def weighted_rate(weights: Array, heaviest: float, variance: float = 0.0) -> FailureRate:
+def weighted_rate(weights: Array, heaviest: float, typical: float = 0.0) -> FailureRate:
     """Returns the sum of the failures' weights, with Fay and Feuer's gamma interval.
 
-    The upper end allows for one more failure of the weight `heaviest`. `variance` replaces the
-    failures' own if it is greater.
+    The upper end allows for one more failure of the weight `heaviest`. The variance is at least
+    that of failures which all have the weight `typical`.
     """
-    rate, variance = float(weights.sum()), max(float(weights @ weights), variance)
+    rate = float(weights.sum())
+    variance = max(float(weights @ weights), rate * typical)
     low = _gamma_quantile(rate, variance, ALPHA / 2) if rate else 0.0
     high = _gamma_quantile(rate + heaviest, variance + heaviest**2, 1 - ALPHA / 2)
     return FailureRate(rate=min(rate, 1), low=min(low, 1), high=min(high, 1))

@@ -21,7 +21,12 @@ from policyfuzz_services.domain.spec import PolicySpec
 from policyfuzz_services.domain.summary import Overview
 from policyfuzz_services.jobs.envelope.models import Envelope
 from policyfuzz_services.jobs.estimate.models import Estimate
-from policyfuzz_services.jobs.estimate.report import brief_rate_text, ending_sentences, rate_text
+from policyfuzz_services.jobs.estimate.report import (
+    bound_sentences,
+    brief_rate_text,
+    ending_sentences,
+    rate_text,
+)
 from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.metrics.analysis.clustering import measure_diversity
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
@@ -145,7 +150,8 @@ def finding_sentences(
             f"first took {format_count(first_crash, 'test')} to find.{place}",
         ]
     if estimate:
-        sentences.append(f"On random cases the failure rate is {rate_text(estimate)}.")
+        rate = f"On random cases the failure rate is {rate_text(estimate)}."
+        sentences.append(" ".join([rate, *bound_sentences(estimate)]))
         if len(estimate.rates) > 1 and estimate.rate:
             sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
         sentences += ending_sentences(estimate)
