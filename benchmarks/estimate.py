@@ -35,15 +35,18 @@ def on_known(sheet: Sheet, name: str, problem: KnownRate, runs: int) -> None:
     sheet.figure(
         "  by importance sampling", 100 * np.mean([bool(own.strata) for own in found]), "%"
     )
-    sheet.figure("  within a factor of 2", _near(found, problem.rate), "%")
+    if 5e-7 < problem.rate < 2e-6:
+        sheet.at_least("  within a factor of 2", _near(found, problem.rate), "%", 90)
+    else:
+        sheet.figure("  within a factor of 2", _near(found, problem.rate), "%")
     sheet.figure("  median width of the interval", _width(found, problem.rate), "rates")
     subset = [estimate_known(problem, run, "subset") for run in range(min(runs, _SUBSET_RUNS))]
     sheet.figure("  the same with --method subset", _width(subset, problem.rate), "rates")
 
 
 def estimate_known(problem: KnownRate, run: int, method: Method | None = None) -> Estimate:
-    """Returns one run's estimate of a known rate, on a budget that grows with its rarity."""
-    tests = 2_000 if problem.rate >= 1e-3 else 8_000 if problem.rate > 2e-5 else 12_000
+    """Returns one run's estimate of a known rate, on a budget that suits its rarity."""
+    tests = 2_000 if problem.rate >= 1e-3 else 20_000
     budget, space = Budget(plain=tests, rare=tests, method=method), normal_inputs(problem.dim)
     sampler = estimated(space, lambda c: problem.margin(c.inputs), budget, _FIRST_SEED + run)
     return sampler.estimate()

@@ -38,7 +38,7 @@ class SequenceMoves:
             for (name, number), columns in by_event.items()
             if (name, number + 1) in by_event
         ]
-        """For each event and the next one, the column of each of their parameters."""
+        """The columns of the parameters of each event and of the next one."""
 
     def make_regular(self, points: Array) -> Array:
         """Returns the points with each sequence as one event that repeats at one gap."""

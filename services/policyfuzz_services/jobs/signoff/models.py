@@ -164,7 +164,7 @@ class Signoff(Decision):
     """The envelope; None if nothing has a range to sweep."""
     estimate: Estimate
     joints: Joints | None = omitted_unless_set(None)
-    """For a robot, the joint that runs hottest and the one that shakes first."""
+    """The joint of a robot that runs hottest, and the one that shakes first."""
     report: Report
     spent: dict[str, Spent]
 

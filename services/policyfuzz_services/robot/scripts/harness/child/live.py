@@ -37,7 +37,7 @@ class LiveEpisode(PlannedEpisode):
         self._scalars: list[str] = []
         self._changes = self._first_changes = request.changes
         self._written: dict[str, tuple[Array, Array, Array]] = {}
-        """For each changed array of the model: itself, its changed places and their values."""
+        """Each changed array of the model, with its changed places and their values."""
         self._forces: Arrays = {}
         """Added to the script's own for each physics step, since it may clear or set those."""
         self._own_forces: Arrays = {}
