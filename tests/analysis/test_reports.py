@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import policyfuzz
-from policyfuzz_services.domain.input_space import Coordinate
+from policyfuzz_services.domain.input_space import Coordinate, InputSpace
 from policyfuzz_services.domain.summary import FORMAT
 from policyfuzz_services.metrics.store.directory import acquire_lock
+from policyfuzz_services.reporting.case_text import abridge_reported_case
 from policyfuzz_services.reporting.tables import Score, Table
 from tests.analysis.stored import Row, crashing, mutant, passed, write_campaign, write_study
 from tests.support.studies import blank_plots
@@ -138,6 +139,34 @@ def test_users_text_stays_text_and_their_code_is_not_run(tmp_path):
     assert table(tables, "crashes")[0]["Case"].startswith(f"'{TYPED}=0.1")
     assert r"\$\textasciicircum{}\_\$ 50\% 山" in (tables / "setup.tex").read_text("utf-8")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("count", [6, 20])
+def test_a_case_of_many_coordinates_shows_the_furthest_and_folds_the_whole(tmp_path, count):
+    size = Coordinate.real("x", -1, 4).replace(nominal=0.0, role="disturbance")
+    names = [TYPED, *(f"x{n}" for n in range(1, count))]
+    values = [-0.9, 0.4, 4, 2, 3, *[0] * (count - 5)]
+    write_campaign(tmp_path / "c", [Row(values)], [size.replace(name=name) for name in names])
+    made = policyfuzz.report(tmp_path / "c")
+    html, whole = Html(tmp_path / made.file), table(tmp_path / made.tables, "crashes")[0]["Case"]
+    assert (f"x2=4, {TYPED}=-0.9, x4=3, x3=2{TYPED}" in html.text) == (count == 20)
+    assert (("details", "abridged") in html.tags) == (count == 20) and ("b", None) not in html.tags
+    assert whole.count("=0") == count - 4 and whole.removeprefix("'") in html.text
+
+
+def test_a_reported_choice_is_ranked_by_its_meaning():
+    size = Coordinate.real("x", 0, 1).replace(nominal=0.0, role="disturbance")
+    choice = size.replace(kind="categorical", high=2)
+    coordinates = [size.replace(name=f"x{n}") for n in range(20)]
+    coordinates.append(choice.replace(name="lag", labels=["0s", "10ms", "40ms"]))
+    coordinates.append(choice.replace(name="leg", labels=["none", "left", "right"]))
+    reported = {c.name: 0.0 for c in coordinates} | {"x3": 0.5, "lag": 0.01, "leg": "right"}
+    case = abridge_reported_case("all", reported, InputSpace(coordinates=coordinates))
+    assert case.brief.endswith("leg=right, x3=0.5, lag=10ms") and case.whole == "all"
+    corner = abridge_reported_case(
+        "all", reported | {f"x{n}": 1.0 for n in range(5)}, InputSpace(coordinates=coordinates)
+    )
+    assert "=" not in corner.brief and re.findall(r"\d+", corner.brief) == ["7", "6"]
 
 
 def test_the_walker_gets_concept_heatmaps(tmp_path):

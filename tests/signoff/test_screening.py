@@ -71,6 +71,13 @@ def test_a_signoff_stays_short_and_takes_its_rate_from_all_coordinates(cli):
     beam = file(IDLE | RANGES, gust=0.001, force=True)
     found = policyfuzz.signoff(beam, tests=1_700, out="s", strategy="random", workers=1)
     assert found.envelope.screening and len(format_signoff(found)) < 40
+    starts = [sentence.split()[:2] for sentence in found.report.finding]
+    assert starts[:4] == [
+        ["The", "agent"],
+        ["On", "random"],
+        ["What", "matters"],
+        ["The", "crashes"],
+    ]
     load, wind = np.random.default_rng(0).uniform([-1, 0], [1.5, 0.8], (100_000, 2)).T
     assert (
         found.estimate.low < np.mean(np.maximum(load, -2 * load) + wind > 1) < found.estimate.high

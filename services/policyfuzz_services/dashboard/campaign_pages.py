@@ -112,7 +112,7 @@ def rate_tab(name: str) -> str:
     if not campaign.evidence.estimates:
         return _render_result_tab(campaign, "estimate")
     estimate = campaign.evidence.estimates[-1]
-    section = estimate_section(estimate)
+    section = estimate_section(estimate, campaign.manifest.environment.input_space)
     gate = estimate_gate_sentence(estimate) if estimate.gate else None
     along_motion = _cached_section(
         campaign.cache_key,

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jinja2
 
 from policyfuzz_services.domain.gates import Gate
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.model import Model
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.text import escape_control_characters
@@ -18,7 +19,7 @@ from policyfuzz_services.metrics.store.job_results import (
     tables_folder,
 )
 from policyfuzz_services.reporting import notice_text
-from policyfuzz_services.reporting.tables import Table, format_cell
+from policyfuzz_services.reporting.tables import Abridged, Table, format_cell
 from policyfuzz_services.runtime.files import ModelT, write_atomically
 
 
@@ -30,10 +31,12 @@ class Plot:
     caption: str
     source: str
     """The picture as a data: address."""
+    folded: bool = False
+    """Whether a page shows only the title until the reader opens the picture."""
 
 
-Block: TypeAlias = str | list[str] | Table | Plot
-"""A paragraph, the items of a list, a table or a plot."""
+Block: TypeAlias = str | Abridged | list[str] | Table | Plot
+"""A paragraph, a folded one, the items of a list, a table or a plot."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class SectionSource:
     """The folder of the campaign or the study."""
     deciding_results: Sequence[Model] = ()
     """The results that the report's verdict rests on."""
+    space: InputSpace | None = None
+    """The campaign's input space; None for a study."""
 
     def result(self, series: ResultSeries[ModelT]) -> ModelT | None:
         """Returns the result of a series that the verdict rests on, else the latest, else None."""

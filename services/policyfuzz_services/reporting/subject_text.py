@@ -12,7 +12,12 @@ from policyfuzz_services.reporting.phrases import format_count, format_number, j
 from policyfuzz_services.reporting.tables import Table
 from policyfuzz_services.robot.quadruped import robot_settings
 from policyfuzz_services.robot.scripts.spec import SCRIPT
-from policyfuzz_services.robot.suite.record import entry_rows, scales_sentence, suite_notice
+from policyfuzz_services.robot.suite.record import (
+    UNCHANGED,
+    entry_rows,
+    scales_sentence,
+    suite_notice,
+)
 
 _USUAL_NAME = re.compile(
     r"(best_|final_|rl_)?(policy|model|agent|motion|checkpoint|scene)\b|model_"
@@ -75,8 +80,12 @@ def suite_section(manifest: Manifest) -> Section:
     if not (notice := suite_notice(manifest)):
         return Section("The suite", [])
     columns = ["Entry", "State", "Its kind and ranges, or why it is left out"]
-    table = Table("suite", "The suite's entries", columns, entry_rows(env))
-    return Section("The suite", [f"{notice.text} {scales_sentence(env)}", table])
+    rows = entry_rows(env)
+    table = Table("suite", "The suite's entries", columns, rows, folded=len(rows) > _MOST_UNFOLDED)
+    changed = [row for row in rows if row[1] != UNCHANGED] if table.folded else []
+    changes = Table("suite-changes", "Entries that are changed or left out", columns, changed)
+    summary = f"{notice.text} {scales_sentence(env)}"
+    return Section("The suite", [summary, changes if changed else None, table])
 
 
 def untested_section(manifest: Manifest, more: Sequence[str] = ()) -> Section:

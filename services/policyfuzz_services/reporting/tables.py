@@ -10,6 +10,8 @@ from typing import TypeAlias
 from policyfuzz_services.domain.text import escape_control_characters, escape_spreadsheet_formula
 from policyfuzz_services.reporting.phrases import format_number
 
+LONGEST_UNFOLDED = 400
+"""The most characters of a case or a rule that a page shows without a fold."""
 _LATEX = str.maketrans(
     {
         # Braces keep a row's first character from being read as an argument of the \\ before it.
@@ -49,7 +51,18 @@ class Score:
         return text
 
 
-Cell: TypeAlias = str | float | Score
+@dataclass(frozen=True)
+class Abridged:
+    """A long text, of which a page shows `brief` until the reader unfolds the `whole`.
+
+    Files and terminals get the whole.
+    """
+
+    brief: str
+    whole: str
+
+
+Cell: TypeAlias = str | float | Score | Abridged
 
 
 @dataclass(frozen=True)
@@ -69,7 +82,7 @@ class Table:
     def numeric(self) -> list[bool]:
         """Whether each column holds any number, and so is aligned to the right."""
         return [
-            any(not isinstance(row[index], str) for row in self.rows)
+            any(not isinstance(row[index], str | Abridged) for row in self.rows)
             for index in range(len(self.columns))
         ]
 
@@ -111,8 +124,15 @@ class Table:
         return "\n".join([*start, *body, r"\end{tabular}", ""])
 
 
+def fold_if_long(brief: str, whole: str, most_characters: int = LONGEST_UNFOLDED) -> str | Abridged:
+    """Returns a text as it is, or folded behind `brief` if it is long."""
+    return whole if len(whole) <= most_characters else Abridged(brief, whole)
+
+
 def format_cell(cell: Cell) -> str:
     """Returns a cell as the text that a person sees."""
+    if isinstance(cell, Abridged):
+        return format_cell(cell.whole)
     if isinstance(cell, Score):
         return format_number(cell.mean) + cell.deviation
     return escape_control_characters(cell) if isinstance(cell, str) else format_number(cell)
@@ -126,14 +146,14 @@ def _csv_values(cell: Cell) -> list[str | float]:
     if isinstance(cell, Score):
         parts = (cell.mean, cell.rsd, cell.count, cell.letter)
         return [value for part in parts for value in _csv_values(part)]
-    if isinstance(cell, str):
-        return [escape_spreadsheet_formula(escape_control_characters(cell))]
+    if isinstance(cell, str | Abridged):
+        return [escape_spreadsheet_formula(format_cell(cell))]
     return [cell if math.isfinite(cell) else ""]
 
 
 def _latex_cell(cell: Cell) -> str:
     """Returns a cell as LaTeX, with its special characters escaped."""
-    if isinstance(cell, str):
+    if isinstance(cell, str | Abridged):
         return format_cell(cell).translate(_LATEX)
     text = format_cell(cell).replace("%", r"\%").replace("±", r"$\pm$").replace("-", "$-$")
     letter = cell.letter if isinstance(cell, Score) else ""

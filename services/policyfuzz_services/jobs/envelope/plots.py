@@ -12,10 +12,11 @@ from policyfuzz_services.jobs.envelope.models import CurvePoint, Envelope, Limit
 from policyfuzz_services.jobs.envelope.report import pair_sentence
 from policyfuzz_services.jobs.measurement import Value
 from policyfuzz_services.reporting import canvas
-from policyfuzz_services.reporting.canvas import BLUE, GREEN, ORANGE
+from policyfuzz_services.reporting.canvas import BLUE, GREEN, GREY, ORANGE
 from policyfuzz_services.reporting.page import Plot
 
 _COLUMNS, _MAX_CURVES = 3, 18
+_HATCHED = "No limit was measured on a hatched side, which may or may not be tolerated."
 
 
 @canvas.plot_style()
@@ -36,6 +37,7 @@ def plot_curves(envelope: Envelope) -> Plot:
         _draw_curve(axes, envelope.limits[name], envelope.tolerate)
         if envelope.window_rate:
             _draw_windows(axes, envelope.limits[name], envelope.window_rate)
+        _hatch_unmeasured(axes, "x", envelope.limits[name], "not measured")
         _format_axis(axes, "x", name, envelope.limits[name])
         if place % columns == 0:
             axes.set_ylabel("cases that fail")
@@ -46,6 +48,8 @@ def plot_curves(envelope: Envelope) -> Plot:
     )
     if envelope.window_rate:
         caption += " A green bar is as wide and as high as the least window that would be seen."
+    if any(_unmeasured_ends(envelope.limits[name]) for name in names):
+        caption += f" {_HATCHED}"
     if omitted := len(envelope.swept_limits) - len(names):
         caption += f" Another {omitted:,} coordinates are in the table alone."
     return canvas.embed_figure(figure, "Failure curves", caption)
@@ -72,6 +76,22 @@ def _draw_curve(axes: Axes, limits: Limits, tolerate: float) -> None:
     axes.set_yscale("function", functions=(lambda y: np.sqrt(np.maximum(y, 0)), np.square))
     axes.set(ylim=(0, 1.04), yticks=[0, 0.01, 0.05, 0.2, 0.5, 1])
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _unmeasured_ends(limits: Limits) -> list[float]:
+    """Returns the ends of a number's sides that the screening has set aside."""
+    if isinstance(limits.nominal, str):
+        return []
+    return [float(side.end) for side in limits.sides if side.set_aside]
+
+
+def _hatch_unmeasured(axes: Axes, which: str, limits: Limits, label: str = "") -> None:
+    """Hatches, along the axis `which`, each side of a coordinate that has no measured limit."""
+    span = axes.axvspan if which == "x" else axes.axhspan
+    for end in _unmeasured_ends(limits):
+        band = span(float(limits.nominal), end, fill=False, hatch="//", color=GREY, lw=0, zorder=0)
+        if label:
+            axes.annotate(label, (0.5, 0.6), xycoords=band, ha="center", va="center", rotation=90)
 
 
 def _draw_windows(axes: Axes, limits: Limits, rate: float) -> None:
@@ -109,9 +129,11 @@ def plot_pair_maps(envelope: Envelope) -> Plot | None:
     for place, pair in enumerate(envelope.pairs):
         axes = figure.add_subplot(1, max(len(envelope.pairs), 2), place + 1)
         _draw_pair_map(axes, pair, envelope)
+    mapped = [envelope.limits[name] for pair in envelope.pairs for name in pair.coordinates]
     caption = [
         "Crosses failed and grey dots passed. In the green box each of the two is tolerated "
         "alone, so a cross within it may come from their combination.",
+        *([_HATCHED] if any(map(_unmeasured_ends, mapped)) else []),
         *(pair_sentence(pair, envelope) for pair in envelope.pairs),
     ]
     return canvas.embed_figure(figure, "The pairs that interact most", " ".join(caption))
@@ -128,6 +150,7 @@ def _draw_pair_map(axes: Axes, pair: PairMap, envelope: Envelope) -> None:
         sides = np.array([first.low, first.high]), second.low or 0, second.high or 0
         axes.fill_between(*sides, color=GREEN, alpha=0.13, linewidth=0, zorder=0)
     for axis, name in zip("xy", pair.coordinates, strict=True):
+        _hatch_unmeasured(axes, axis, envelope.limits[name])
         _format_axis(axes, axis, name, envelope.limits[name])
 
 

@@ -9,7 +9,7 @@ from policyfuzz_services.reporting import notice_text, subject_text
 from policyfuzz_services.reporting.endings import CrashWords
 from policyfuzz_services.reporting.page import Block, Page, Section, SectionSource
 from policyfuzz_services.reporting.phrases import format_count, join_words, shell_quote
-from policyfuzz_services.reporting.tables import Table
+from policyfuzz_services.reporting.tables import Abridged, Table, fold_if_long
 
 _TITLE = "Safe envelope"
 _SEVERITY = (
@@ -17,6 +17,8 @@ _SEVERITY = (
     "coordinate goes."
 )
 _MAX_NAMED_CIRCUMSTANCES, _MAX_NAMED_VALUES = 8, 10
+# A few fresh cases that pass say little even about a combination that often fails.
+_FEWEST_FOR_A_FLUKE = 10
 
 
 def format_envelope(envelope: Envelope) -> list[str]:
@@ -142,11 +144,14 @@ def mildest_sentences(envelope: Envelope) -> list[str]:
     if len(values) > _MAX_NAMED_VALUES:
         values = [f"{len(values):,} coordinates off nominal at once"]
     failures = join_words(CrashWords(envelope.endings).failures(mildest.broken, mildest.ended))
+    fresh = f"{format_count(mildest.recurs.of, 'fresh case')} like it"
+    recurrence = f"and fails in {mildest.recurs.count:,} of {fresh}"
+    if not mildest.recurs.count and mildest.recurs.of >= _FEWEST_FOR_A_FLUKE:
+        recurrence = f"but that looks like a fluke: it passes all {fresh}"
     return [
         "The mildest failing combination that the envelope found has a severity of "
         f"{mildest.severity:.2g}: {join_words(values) or 'everything at nominal'}.",
-        f"The agent {failures} there, and fails in {mildest.recurs.count:,} of "
-        f"{format_count(mildest.recurs.of, 'fresh case')} like it.",
+        f"The agent {failures} there, {recurrence}.",
     ]
 
 
@@ -161,14 +166,20 @@ def _report_blocks(envelope: Envelope) -> list[Block | None]:
     from policyfuzz_services.jobs.envelope.plots import plot_curves, plot_pair_maps
 
     mildest = mildest_sentences(envelope)
+    folded: list[Block] = []
     if envelope.mildest:
-        mildest += [_SEVERITY, f"The whole case: {envelope.mildest.text}."]
+        mildest.append(_SEVERITY)
+        case = fold_if_long("The whole case", envelope.mildest.text)
+        if isinstance(case, Abridged):
+            folded.append(case)
+        else:
+            mildest.append(f"The whole case: {case}.")
     pairs: Block | None = plot_pair_maps(envelope)
     has_failing_pair = envelope.mildest and len(envelope.mildest.needs) > 1
     if not pairs and not has_failing_pair and len(envelope.limits) > 1:
         pairs = "No pair that was tried fails."
     limits: list[Block] = [limits_table(envelope), plot_curves(envelope)]
-    return [*screening_blocks(envelope), *limits, pairs, " ".join(mildest)]
+    return [*screening_blocks(envelope), *limits, pairs, " ".join(mildest), *folded]
 
 
 def _format_widest(widths: list[float | None], unit: str) -> str:

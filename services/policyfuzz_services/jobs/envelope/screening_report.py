@@ -108,4 +108,10 @@ def _format_limit(effect: Effect, envelope: Envelope) -> str:
     side = next(s for s in envelope.limits[effect.coordinate].sides if s.end == effect.end)
     if side.limit is None:
         return "not measured" if side.set_aside else "not shown"
-    return "all the way" if side.beyond_range else f"to {format_amount(side.limit, effect.unit)}"
+    if side.beyond_range:
+        return "all the way"
+    limit = f"to {format_amount(side.limit, effect.unit)}"
+    if side.exceeded_by is not None:
+        return limit
+    # Here the limit is only where the evidence ends.
+    return f"at least {limit}{', probably all the way' if side.estimate == side.end else ''}"

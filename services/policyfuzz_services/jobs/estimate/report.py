@@ -4,6 +4,7 @@ import math
 
 from policyfuzz_services.domain.failures import CRASH_RULE_MARGIN
 from policyfuzz_services.domain.gates import Gate, blocking_notices
+from policyfuzz_services.domain.input_space import InputSpace
 from policyfuzz_services.domain.notices.notice import Notice
 from policyfuzz_services.domain.statistics import tests_needed_to_bound
 from policyfuzz_services.domain.text import format_percent
@@ -11,6 +12,7 @@ from policyfuzz_services.jobs.estimate.budget import tests_for_stratified_gate
 from policyfuzz_services.jobs.estimate.models import ESTIMATES, Estimate, FailureRate
 from policyfuzz_services.jobs.measurement import FailingCase
 from policyfuzz_services.reporting import notice_text
+from policyfuzz_services.reporting.case_text import abridge_reported_case
 from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.junit import JunitCase
 from policyfuzz_services.reporting.motion.counts import MotionEvidence
@@ -57,10 +59,10 @@ def format_estimate(estimate: Estimate) -> list[str]:
 def section(source: SectionSource) -> Section | None:
     """Returns the section on the estimate that a report rests on; None if there is no estimate."""
     estimate = source.result(ESTIMATES)
-    return estimate_section(estimate) if estimate else None
+    return estimate_section(estimate, source.space) if estimate else None
 
 
-def estimate_section(estimate: Estimate) -> Section:
+def estimate_section(estimate: Estimate, space: InputSpace | None) -> Section:
     """Returns one estimate as a section of a report or of the dashboard."""
     words = CrashWords(estimate.endings)
     by_check: dict[str, Estimate | FailureRate] = {"anything": estimate}
@@ -79,7 +81,10 @@ def estimate_section(estimate: Estimate) -> Section:
         "likeliest",
         "The likeliest failing cases",
         ["The agent", "Case"],
-        [[_case_failures(case, words), case.text] for case in estimate.likeliest],
+        [
+            [_case_failures(case, words), abridge_reported_case(case.text, case.input, space)]
+            for case in estimate.likeliest
+        ],
         "Of the failures seen, those nearest to the middle of the distributions.",
     )
     return Section(

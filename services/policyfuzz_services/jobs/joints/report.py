@@ -124,8 +124,10 @@ def _shaking_sentences(result: Joints) -> str:
         )
     cases = result.shaking_cases
     return (
-        f"The joint {shaking.joint} shakes first, at {frequency}, {_format_cause(shaking)}. Some "
-        f"joint keeps shaking in {cases.count:,} of {format_count(cases.of, 'random case')}."
+        f"The joint {shaking.joint} shakes first, at {frequency}, {_format_cause(shaking)}. "
+        f"Shaking that lasts 0.3 s or longer occurs in {cases.count or 'none'} of "
+        f"{format_count(cases.of, 'random case')}; no_shaking can fail more often, since shorter "
+        "bursts break it too."
     )
 
 

@@ -27,9 +27,11 @@ from policyfuzz_services.metrics.store.job_results import (
 from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.page import Block, Section
 from policyfuzz_services.reporting.phrases import format_count, format_number, join_words
-from policyfuzz_services.reporting.tables import Cell, Table
+from policyfuzz_services.reporting.tables import Cell, Table, fold_if_long
 from policyfuzz_services.runtime.files import ModelT, damaged_file_error, parse_document
 from policyfuzz_services.runtime.upgrade import implied_verdict
+
+_LONGEST_OPEN_FORMULA = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,8 +173,14 @@ class Verdicts:
 
     def table(self) -> Table:
         """Returns a table with the verdict, the rate and the search's result for each check."""
-        rows = [
-            [name, self._verdict_cell(name), self._rate_cell(name), self._search_cell(name), asks]
+        rows: list[list[Cell]] = [
+            [
+                name,
+                self._verdict_cell(name),
+                self._rate_cell(name),
+                self._search_cell(name),
+                fold_if_long("The formula", asks, _LONGEST_OPEN_FORMULA),
+            ]
             for name, asks in self._formulas.items()
         ]
         columns = ["Requirement", "Verdict", "Rate on random cases", "In the search", "It asks"]

@@ -30,10 +30,11 @@ from policyfuzz_services.jobs.estimate.report import (
 from policyfuzz_services.jobs.report.evidence import Evidence
 from policyfuzz_services.metrics.analysis.clustering import measure_diversity
 from policyfuzz_services.metrics.analysis.profile import Profile, has_coordinates
+from policyfuzz_services.reporting.case_text import has_many_coordinates
 from policyfuzz_services.reporting.endings import CrashWords, format_ending_counts
 from policyfuzz_services.reporting.phrases import format_count, format_number
 from policyfuzz_services.reporting.summary_text import format_last_new_kind, format_least_margins
-from policyfuzz_services.reporting.tables import Table
+from policyfuzz_services.reporting.tables import Abridged, Cell, Table
 
 
 def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
@@ -42,8 +43,10 @@ def setup_tables(profiles: Sequence[Profile | Overview]) -> list[Table]:
     spec, specs = manifest.spec, [profile.manifest.spec for profile in profiles]
     settings = {key: value for run in specs for key, value in run.settings.items() if value}
     changed = spec.env.model_dump(mode="json", exclude_defaults=True, exclude={"name"})
-    rows = {
-        "Environment": f"{spec.env.name} {_compact_json(changed)}".strip(),
+    env = f"{spec.env.name} {_compact_json(changed)}".strip()
+    is_long = changed and has_many_coordinates(manifest.environment.input_space)
+    rows: dict[str, Cell] = {
+        "Environment": Abridged(f"{spec.env.name}, with its settings", env) if is_long else env,
         "Horizon": format_count(manifest.environment.horizon, "step"),
         "Agent": _describe_policy(spec.agent),
         "Validator": _describe_policy(spec.validator) if spec.validator else "none",
@@ -146,15 +149,10 @@ def finding_sentences(
         sentences = [
             f"{opening}: {summary.strategy} found "
             f"{format_count(summary.distinct_crashes, 'distinct crash')} in {effort}.",
-            f"They come from {format_count(summary.unique_crashes, 'different case')}, and the "
-            f"first took {format_count(first_crash, 'test')} to find.{place}",
+            f"The crashes come from {format_count(summary.unique_crashes, 'different case')}, and "
+            f"the first took {format_count(first_crash, 'test')} to find.{place}",
         ]
-    if estimate:
-        rate = f"On random cases the failure rate is {rate_text(estimate)}."
-        sentences.append(" ".join([rate, *bound_sentences(estimate)]))
-        if len(estimate.rates) > 1 and estimate.rate:
-            sentences[-1] += f" {_separate_rates_sentence(profile, estimate)}"
-        sentences += ending_sentences(estimate)
+    sentences += rate_sentences(profile, estimate)
     if endings := format_ending_counts(ended, "test"):
         sentences.append(f"In the search the agent {endings}.")
     if broken := [
@@ -174,6 +172,17 @@ def finding_sentences(
     if least := format_least_margins(summary, CrashWords.of(profile.manifest)):
         sentences.append(f"The least margins reached without a failure: {least}.")
     return sentences
+
+
+def rate_sentences(profile: Profile | Overview, estimate: Estimate | None) -> list[str]:
+    """Returns the sentences on how often random cases fail; none without an estimate."""
+    if not estimate:
+        return []
+    rate = [f"On random cases the failure rate is {rate_text(estimate)}."]
+    rate += bound_sentences(estimate)
+    if len(estimate.rates) > 1 and estimate.rate:
+        rate.append(_separate_rates_sentence(profile, estimate))
+    return [" ".join(rate), *ending_sentences(estimate)]
 
 
 def campaign_notices(profile: Profile | Overview, evidence: Evidence) -> list[Notice]:

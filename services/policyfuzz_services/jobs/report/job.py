@@ -51,7 +51,8 @@ def campaign_report(campaign: CampaignDirectory, file: Path, exact: bool = False
     """Writes the report of one campaign, with all that jobs have stored in its folder."""
     profile, evidence = build_profile(campaign, exact), read_evidence(campaign.path)
     deciding = [result for result in (evidence.estimate, evidence.envelope) if result]
-    job_sections = _job_sections(SectionSource(campaign.path, deciding))
+    space = profile.manifest.environment.input_space
+    job_sections = _job_sections(SectionSource(campaign.path, deciding, space))
     page = campaign_page(campaign, profile, evidence, job_sections)
     measured = _campaign_metrics(profile, profile.summary.env, profile.metrics)
     return _write_report(page, file, [measured])

@@ -11,6 +11,7 @@ from policyfuzz_services.metrics.analysis.crashes import METRICS
 from policyfuzz_services.metrics.analysis.profile import Profile
 from policyfuzz_services.metrics.store.directory import CampaignDirectory
 from policyfuzz_services.reporting import canvas, subject_text
+from policyfuzz_services.reporting.case_text import abridge_case
 from policyfuzz_services.reporting.endings import read_ending_counts
 from policyfuzz_services.reporting.motion.counts import read_motion_evidence
 from policyfuzz_services.reporting.motion.report import (
@@ -40,16 +41,20 @@ def campaign_page(
     search_plots = [plots.plot_discovery_curves(by_strategy), plots.plot_generations(by_strategy)]
     first_crash = profile.metrics["tests_to_first_crash"]
     place = _crash_location_sentence(profile)
-    finding = findings.finding_sentences(profile, estimate, first_crash, verdicts.ended, place)
+    search = findings.finding_sentences(profile, estimate, first_crash, verdicts.ended, place)
+    opening = verdicts.opening()
+    causes = [*ranking_sentences(envelope), *motion_sentences(motion), *joint_sentences(joints)]
+    finding = [*opening, *search, *causes]
+    if evidence.verdict:
+        # A sign-off's reader acts on the rate and its causes, so the search's figures come last.
+        rate = findings.rate_sentences(profile, estimate)
+        search = [sentence for sentence in search if sentence not in rate]
+        # Without a gate, whether the search found a failure is the verdict.
+        opening = opening or [search.pop(0)]
+        finding = [*opening, *rate, *causes, *search]
     return Page(
         title=subject_text.title(profile.manifest),
-        finding=[
-            *verdicts.opening(),
-            *finding,
-            *ranking_sentences(envelope),
-            *motion_sentences(motion),
-            *joint_sentences(joints),
-        ],
+        finding=finding,
         verdicts=verdicts.table(),
         gate=verdicts.gate,
         notices=findings.campaign_notices(profile, evidence),
@@ -107,8 +112,14 @@ def _first_crashes_table(profile: Profile) -> Table | None:
     """Returns the table of the first distinct crashes, or None if there is no crash."""
     crashes, info = profile.first_crashes, profile.manifest.environment
     rows: list[list[Cell]] = [
-        [str(test), int(crashes.steps[row]), info.show_case(crashes.cases, row)]
-        for row, test in enumerate(crashes.cases.ids)
+        [
+            str(test),
+            int(crashes.steps[row]),
+            abridge_case(info.show_case(crashes.cases, row), values, info.input_space),
+        ]
+        for row, (test, values) in enumerate(
+            zip(crashes.cases.ids, crashes.cases.inputs, strict=True)
+        )
     ]
     if not rows:
         return None

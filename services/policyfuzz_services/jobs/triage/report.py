@@ -21,7 +21,13 @@ from policyfuzz_services.reporting.phrases import (
     shell_quote,
     written_file_lines,
 )
-from policyfuzz_services.reporting.tables import Cell, Table
+from policyfuzz_services.reporting.tables import (
+    LONGEST_UNFOLDED,
+    Abridged,
+    Cell,
+    Table,
+    fold_if_long,
+)
 
 _TITLE = "Failure modes"
 _CAPTIONS = {
@@ -43,7 +49,7 @@ def triage_lines(triage: Triage) -> list[str]:
         if mode.plot:
             facts["Plot"] = shell_quote(folder / mode.plot)
         lines += ["", mode_heading(mode), *(f"  {key:<11} {text}" for key, text in facts.items())]
-    lines += ["", *_closing_sentences(triage)]
+    lines += ["", *_nominal_sentences(triage), *notice_text.format_notices(triage.notices)]
     return [*lines, f"Next: policyfuzz report {triage.campaign_arguments}"]
 
 
@@ -96,13 +102,19 @@ def modes_section(triage: Triage, tests: int, read_picture: Callable[[str], byte
         blocks.append(_modes_table(triage))
     for mode in triage.modes:
         caption = _CAPTIONS[mode.picture.rpartition(".")[2]]
-        blocks.append(Plot(mode_heading(mode), caption, embed(mode.picture)))
+        title, is_long = mode_heading(mode), len(mode.example.text) > LONGEST_UNFOLDED
+        if is_long:
+            example = _example_clause(mode.example)
+            title = f"{title.removesuffix(f'; {example}.')}."
+            caption += f" {example[0].upper()}{example[1:]}."
+        blocks.append(Plot(title, caption, embed(mode.picture)))
         if mode.plot:
             caption = "The example over time. Disturbances are shaded, and bounds dashed."
-            blocks.append(Plot(f"Mode {mode.number}: signals", caption, embed(mode.plot)))
-        title, facts = f"Mode {mode.number} in figures", mode_facts(mode, triage)
-        blocks.append(Table(f"mode-{mode.number}", title, ["What", "Found"], list(facts.items())))
-    return Section(_TITLE, [*blocks, *_closing_sentences(triage)])
+            # Many disturbances break many checks, and the plot has a panel for each.
+            blocks.append(Plot(f"Mode {mode.number}: signals", caption, embed(mode.plot), is_long))
+        blocks.append(_facts_table(mode, triage))
+    blocks += [fold_if_long("The nominal input", text) for text in _nominal_sentences(triage)]
+    return Section(_TITLE, [*blocks, *notice_text.format_notices(triage.notices)])
 
 
 def with_replay_commands(triage: Triage, campaign: str, names_code: bool) -> Triage:
@@ -156,12 +168,16 @@ def mode_sentence(mode: Mode) -> str:
         sentence += ", and no cause was found"
     if mode.shared:
         sentence += "; the validator does not succeed either"
-    example = mode.example
+    return f"{sentence}; {_example_clause(mode.example)}."
+
+
+def _example_clause(example: Example) -> str:
+    """Returns the end of a mode's sentence, which gives its mildest example."""
     case = example.brief or example.text
     if example.events:
         verb = "needs" if example.needs_each_event else "has"
-        return f"{sentence}; the mildest example {verb} {example.events}: {case}."
-    return f"{sentence}; mildest example: {case}."
+        return f"the mildest example {verb} {example.events}: {case}"
+    return f"mildest example: {case}"
 
 
 def rule_text(mode: Mode) -> str:
@@ -248,10 +264,28 @@ def _format_share(share: Share) -> str:
     return f"{format_percent(share.rate)} ({share.count:,} of {share.of:,}; {low} to {high})"
 
 
-def _closing_sentences(triage: Triage) -> list[str]:
-    """Returns what follows the modes: the nominal input, if there is one, and the notices."""
-    nominal = [f"The nominal input: {triage.nominal}."] if triage.nominal else []
-    return [*nominal, *notice_text.format_notices(triage.notices)]
+def _nominal_sentences(triage: Triage) -> list[str]:
+    """Returns a sentence with the nominal input, if there is one."""
+    return [f"The nominal input: {triage.nominal}."] if triage.nominal else []
+
+
+def _rule_cell(mode: Mode) -> Cell:
+    """Returns a mode's rule as a table's cell, which folds one with many conditions."""
+    if (trigger := mode.confirmed) and trigger.rule.is_long:
+        return Abridged(trigger.rule.in_words(), trigger.text)
+    return rule_text(mode)
+
+
+def _facts_table(mode: Mode, triage: Triage) -> Table:
+    """Returns the table of a mode's facts, with a long rule and a long example folded."""
+    facts = mode_facts(mode, triage)
+    cells: dict[str, Cell] = {**facts}
+    cells["Example"] = fold_if_long(mode.example.brief or "The whole case", facts["Example"])
+    cells["Rule"] = fold_if_long("A long rule, not confirmed on fresh cases", facts["Rule"])
+    if "Conditions" in facts:
+        cells["Conditions"] = _rule_cell(mode)
+    title = f"Mode {mode.number} in figures"
+    return Table(f"mode-{mode.number}", title, ["What", "Found"], list(cells.items()))
 
 
 def _modes_table(triage: Triage) -> Table:
@@ -262,7 +296,7 @@ def _modes_table(triage: Triage) -> Table:
         [
             str(mode.number),
             _failure_verb(mode) + (" (shared with the validator)" if mode.shared else ""),
-            rule_text(mode),
+            _rule_cell(mode),
             mode.distinct_crashes,
             100 * mode.rate,
             100 * mode.confirmed.crashes.rate if mode.confirmed else math.nan,
