@@ -18,7 +18,8 @@ from benchmarks.measuring import WORKERS, Sheet, campaign
 from tests.scripts.catalogue import FOLDER, STYLES, Style
 
 _CALLS = 300
-_TESTS = {"script": 256, "declared": 1536}
+# The least budgets with full batches. The slower campaigns with the suite get a third of them.
+_TESTS = {"script": 384, "declared": 2304}
 _LEAST_RATIOS = {"script": 1.5, "declared": 5}
 # The suite makes the physics itself dearer, so the required ratios are those under a kick,
 # friction, a load and a delay, which leave the script's own work as it is.
@@ -58,7 +59,7 @@ def measure(sheet: Sheet) -> None:
             ratio = run.action_rate / run.baselines[0]
             sheet.at_least("  over the script alone", ratio, "times", _LEAST_RATIOS[adapter])
 
-            run = campaign(file, f"--tests={tests // 2}", "--trust-code", baselines=[alone])
+            run = campaign(file, f"--tests={tests // 3}", "--trust-code", baselines=[alone])
             sheet.figure("  with the suite hardware", run.action_rate / run.baselines[0], "times")
 
 
