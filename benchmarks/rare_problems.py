@@ -1,4 +1,4 @@
-"""Three real policies under disturbances at which a few cases in 10,000 fail.
+"""Four real policies under disturbances at which a few cases in 10,000 fail.
 
 `python -m benchmarks.rare_problems NAME` repeats a problem's long plain run.
 """
@@ -73,11 +73,13 @@ def _disturbed(
 
 
 _T1 = _disturbed(0.565, (0.5, 1.1), (0.8, 1.2), 24, (0.88, 1.12))
+_G1 = _disturbed(0.58, (0.5, 1.1), (0.8, 1.2), 24, (0.88, 1.12))
 _GO1 = _disturbed(0.85, (0.4, 0.9), (0.85, 1.3), 14, (0.88, 1.1))
 _QUADRUPED = _disturbed(0.57, (0.4, 1.0), (0.8, 1.2), 20, (0.9, 1.1))
 PROBLEMS = {
     "t1": RareProblem("booster_t1", _T1, None, 33, 60_000, 10_000),
     "quadruped": RareProblem("quadruped", _QUADRUPED, {}, 41, 60_000, 20_000),
+    "g1": RareProblem("unitree_g1", _G1, None, 67, 60_000, 10_000),
     "go1": RareProblem("playground_go1", _GO1, {"no_shaking": False}, 27, 55_000, 10_000, turn=0.4),
     "go1-shaking": RareProblem(
         "playground_go1", _GO1, {}, 38, 55_000, 10_000, turn=0.4, is_learnable=False
