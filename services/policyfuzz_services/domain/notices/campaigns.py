@@ -20,7 +20,7 @@ SUITE_UNCHANGED = NoticeKind(
     "suite",
     "information",
     "The version of the suite that a result was measured under",
-    "The suite is {suite}, unchanged; {left_out} of its entries cannot apply here. Results compare "
+    "The suite is {suite}, unchanged; it leaves out {left_out} of its entries here. Results compare "
     "if they have these conditions: {conditions}.",
 )
 SUITE_CHANGED = NoticeKind(
