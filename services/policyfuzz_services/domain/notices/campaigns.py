@@ -20,8 +20,8 @@ SUITE_UNCHANGED = NoticeKind(
     "suite",
     "information",
     "The version of the suite that a result was measured under",
-    "The suite is {suite}, unchanged; it leaves out {left_out} of its entries here. Results compare "
-    "if they have these conditions: {conditions}.",
+    "The suite is {suite}, unchanged; it leaves out {left_out} of its entries here. Results "
+    "compare if they have these conditions: {conditions}.",
 )
 SUITE_CHANGED = NoticeKind(
     "suite-changed",
