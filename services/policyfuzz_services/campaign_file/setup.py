@@ -1,6 +1,5 @@
 """A campaign as a user states it, and its conversion into the spec that the services run."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from policyfuzz_services.agent.conversion.convert import ConvertedPolicy, Locate
 from policyfuzz_services.agent.conversion.policy_source import PolicySource, anchor_wrappers
 from policyfuzz_services.agent.conversion.rl_zoo import apply_recorded_env_kwargs, check_env_kwargs
 from policyfuzz_services.agent.conversion.target_environment import Describe, TargetEnvironment
-from policyfuzz_services.campaign_file import live_objects
+from policyfuzz_services.campaign_file import live_objects, merging
 from policyfuzz_services.campaign_file.live_objects import take_live_objects
 from policyfuzz_services.domain.errors import SetupError, suggest
 from policyfuzz_services.domain.model import is_off, omitted_unless_set
@@ -22,7 +21,6 @@ from policyfuzz_services.domain.notices.campaigns import UNCONFIRMED_SETTING
 from policyfuzz_services.domain.notices.notice import (
     Notice,
     NoticeKind,
-    parse_codes,
     unknown_code_message,
 )
 from policyfuzz_services.domain.spec import (
@@ -45,10 +43,6 @@ from policyfuzz_services.runtime.user_code import CodeAccess, anchor_code_name
 from policyfuzz_services.runtime.yaml_files import read_yaml
 
 ROLES = ("agent", "validator")
-# Keys of a campaign file's `env` that may be given on their own as options.
-_ENV_KEYS = set(EnvironmentSpec.model_fields) - {"name"}
-# An option also overrides the other way of saying the same thing.
-_ALTERNATIVE_KEYS = {"tests": "time", "time": "tests", "env_seed": "vary_env_seed"}
 
 
 class CampaignFile(CampaignSettings):
@@ -102,16 +96,18 @@ class Setup:
         given = {key: value for key, value in options.items() if value is not None}
         live = take_live_objects(given, live_prefix)
         statistics, scene = given.pop("statistics", None), given.pop("scene", None)
-        given = _nest_env_options(given)
+        given = merging.nest_env_options(given)
         # The options are checked alone first, so that a wrong one is not blamed on the file.
-        options_alone = _apply_options({"env": ANY_NAME}, _drop_disturbance_ranges(given))
+        options_alone = merging.apply_options(
+            {"env": ANY_NAME}, merging.drop_disturbance_ranges(given)
+        )
         kind.parse(options_alone, "Invalid option")
         folder = expand_user_path(file).parent if file else Path()
         where = str(file or "Invalid option")
-        document = _nest_suite(read_yaml(expand_user_path(file)), where) if file else {}
-        merged = _apply_options(document, given)
+        document = merging.nest_suite(read_yaml(expand_user_path(file)), where) if file else {}
+        merged = merging.apply_options(document, given)
         live |= take_live_objects(merged, live_prefix)
-        env, notices = _env_as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
+        env, notices = merging.env_as_mapping(merged.get("env") or {}), tuple[Notice, ...]()
         if isinstance(env, dict) and "name" not in env:
             agent = kind.parse(merged | {"env": ANY_NAME}, where).agent
             name = None
@@ -317,53 +313,6 @@ def _soften_for_validator(notice: Notice) -> Notice:
     return policy_notices.VALIDATOR_IN_DOUBT(**facts)
 
 
-def _env_as_mapping(env: Any) -> Any:
-    """Reads a bare environment name as `{name: NAME}`."""
-    return {"name": env} if isinstance(env, str) else env
-
-
-def _nest_suite(document: dict[str, Any], where: str) -> dict[str, Any]:
-    """Returns a campaign file's keys with a `suite` at the top level moved under `env`."""
-    env = _env_as_mapping(document.get("env") or {})
-    if "suite" not in document or not isinstance(env, dict):
-        return document
-    if env.get("suite", document["suite"]) != document["suite"]:
-        raise SetupError(f"{where}: 'suite' and 'env.suite' differ; keep one of them.")
-    others = {key: value for key, value in document.items() if key != "suite"}
-    return others | {"env": env | {"suite": document["suite"]}}
-
-
-def _nest_env_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options shaped like a campaign file, with `horizon` and the like under `env`."""
-    nested = {key: value for key, value in options.items() if key not in _ENV_KEYS}
-    env = _env_as_mapping(options.get("env", {}))
-    if not isinstance(env, dict):
-        raise SetupError(f"env should be a name, a dictionary or a function, not {env!r:.60}.")
-    if env := env | {key: options[key] for key in _ENV_KEYS & options.keys()}:
-        nested["env"] = env
-    if "out" in nested:
-        nested["out"] = str(nested["out"])
-    return nested
-
-
-def _apply_options(document: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Returns a campaign file's keys overridden by the `given` options.
-
-    The keys under `env` are merged one by one, and the lists under `accept` are joined.
-    """
-    overridden = {_ALTERNATIVE_KEYS[key] for key in given if key in _ALTERNATIVE_KEYS}
-    merged = {key: value for key, value in document.items() if key not in overridden} | given
-    if "accept" in given and "accept" in document:
-        merged["accept"] = [*parse_codes(document["accept"]), *parse_codes(given["accept"])]
-    env = _env_as_mapping(document.get("env"))
-    if "env" in given and isinstance(env := env or {}, dict):
-        merged["env"] = env | given["env"]
-        if isinstance(changes := given["env"].get("inputs"), dict):
-            sections = merged["env"] | {"inputs": env.get("inputs")}
-            merged["env"] |= _apply_input_changes(sections, changes)
-    return merged
-
-
 def _apply_statistics_and_scene(stated: CampaignFile, statistics: Any, scene: Any) -> CampaignFile:
     """Returns the keys with --statistics set on the agent, and --scene on the robot."""
     if statistics or statistics is False:
@@ -379,34 +328,6 @@ def _apply_statistics_and_scene(stated: CampaignFile, statistics: Any, scene: An
         robot = robot.replace(scene=resolve_in_folder(Path(), str(scene)))
         stated = stated.replace(env=stated.env.replace(robot=robot))
     return stated
-
-
-def _drop_disturbance_ranges(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the options without ranges such as lag.by, which only their disturbance can read."""
-    if not isinstance(inputs := given.get("env", {}).get("inputs"), dict):
-        return given
-    plain_inputs = {name: change for name, change in inputs.items() if "." not in str(name)}
-    return given | {"env": given["env"] | {"inputs": plain_inputs}}
-
-
-def _apply_input_changes(env: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns copies of `inputs` and `disturbances` with the ranges from the options applied.
-
-    A name such as shove.force_x is that of a disturbance's parameter.
-    """
-    sections = [key for key in ("inputs", "disturbances") if isinstance(env.get(key), dict)]
-    changed = {key: copy.deepcopy(env[key]) for key in sections}
-    for name, change in changes.items():
-        owner, _, key = str(name).partition(".")
-        if key and not is_off(env.get("suite")) and name not in changed.get("inputs", {}):
-            # The suite refuses the name if it has no such entry.
-            changed.setdefault("disturbances", {}).setdefault(owner, {})
-        target = changed.get("disturbances", {}).get(owner)
-        if not (key and isinstance(target, dict)):
-            target, key = changed.setdefault("inputs", {}), name
-        can_merge = isinstance(target.get(key), dict) and isinstance(change, dict)
-        target[key] = target[key] | change if can_merge else change
-    return {"inputs": {}} | changed
 
 
 def _resolve_paths(stated: CampaignFile, given: dict[str, Any], beside_file: Path) -> CampaignFile:
