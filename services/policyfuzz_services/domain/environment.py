@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from policyfuzz_services.domain.summary import Finding
 
 VERDICT_EXTRAS = ("weak_verdict", "validator_")
-"""How the names begin of the extras that come with a verdict."""
+"""The prefixes of the names of the extras that come with a verdict."""
 
 
 class RobotInfo(Model):

@@ -20,7 +20,7 @@ class Onset:
     causes: list[str]
     """The disturbances that were made to grow."""
     columns: list[int]
-    """Their coordinates."""
+    """The columns of an input that hold the coordinates of those disturbances."""
     quiet_input: Array
     """The next milder input that was tried."""
     keeps_others: bool = False
